@@ -1,0 +1,97 @@
+"""One step of block power iteration, and the fingerprint that tells when one is due."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normparam.functional.matrix import Operator, probes, tame
+
+Probes = Callable[[int, int, torch.dtype, torch.device], Tensor]
+
+FINGERPRINT_SIZE = 5
+# Well above the rounding noise of a float32 product, so that another device or thread count does
+# not read as a move. Smaller moves are not lost: they add up until they show.
+_STILL = 1e-5
+
+
+class State(NamedTuple):
+    """All that a power-iteration parametrization stores. Leading batch axes are allowed."""
+
+    vectors: Tensor
+    """Orthonormal rows on the short side, the best first."""
+    fingerprint: Tensor
+    """Of the weight that the vectors were last stepped on."""
+    correction: Tensor
+    """A further divisor: 1, unless a checkpoint's own estimate is being held."""
+
+
+def fingerprint(operator: Operator, vectors: Tensor, make: Probes = probes) -> Tensor:
+    """Four fixed projections of the operator, then their typical size.
+
+    They are linear in the weight, so they see what norms miss, and independent of the vectors'
+    values, so one product serves for before and after a step.
+    """
+    image = operator.forward(make(1, vectors.shape[-1], vectors.dtype, vectors.device))
+    across = make(FINGERPRINT_SIZE - 1, image.shape[-1], image.dtype, image.device)
+    return torch.cat([image @ across.mT, image.abs().mean(-1, keepdim=True)], -1).squeeze(-2)
+
+
+def has_moved(old: Tensor, new: Tensor) -> Tensor:
+    """Whether fingerprint `new` is of a finite weight other than the one that gave `old`."""
+    size = new.abs().amax(-1)
+    return (size < torch.inf) & ~((new - old).abs().amax(-1) <= _STILL * size)
+
+
+def _lead_with_best(image: Tensor) -> Tensor:
+    """Recombine the rows, keeping their span, so that the first is the Ritz vector.
+
+    The small eigenproblem is solved by repeated squaring, since `eigh` waits for the device.
+    """
+    power = image @ image.mH
+    for _ in range(5):
+        power = torch.linalg.matrix_power(tame(power), 8)
+    weights = power.diagonal(dim1=-2, dim2=-1).abs()
+    # Start from the present leader unless it has all but vanished: then no step loses ground.
+    pivot = torch.cat([weights[..., :1] * 1000, weights[..., 1:]], -1).argmax(-1, keepdim=True)
+    chosen = (torch.arange(image.shape[-2], device=image.device) == pivot).unsqueeze(-1)
+    best = tame((power * chosen).sum(-2, keepdim=True)) @ image
+    rest = torch.where(chosen, image[..., :1, :], image)[..., 1:, :]
+    return torch.cat([best, rest], -2)
+
+
+def step(operator: Operator, vectors: Tensor, make: Probes = probes) -> Tensor:
+    """One block iteration with Rayleigh-Ritz: two passes over the weight."""
+    count, size = vectors.shape[-2:]
+    vectors = vectors.nan_to_num(0.0, 0.0, 0.0)
+    image = tame(operator.back(tame(operator.forward(vectors))))
+    if count > 1:
+        image = _lead_with_best(image)
+    # A trace of fixed noise revives null rows. The last row gets more, and so scouts for a large
+    # singular value outside the block, which it finds even where the block is invariant.
+    noise = make(count, size, vectors.dtype, vectors.device)
+    image = torch.nn.functional.normalize(image, dim=-1).add(noise, alpha=1e-7)
+    if count > 1:
+        image[..., -1, :].add_(noise[-1], alpha=0.05)
+    fresh: Tensor = torch.linalg.qr(image.mT).Q.mT
+    # Steady signs keep the vectors meaningful when a third-party EMA averages the buffer.
+    flipped = (fresh * vectors.conj()).sum(-1, keepdim=True).real < 0
+    return torch.where(flipped, -fresh, fresh)
+
+
+def advanced(
+    operator: Operator, state: State, current: Tensor, steps: int, make: Probes = probes
+) -> State:
+    """`state` after `steps` iterations, or as it was where fingerprint `current` shows no move."""
+    vectors = state.vectors
+    for _ in range(steps):
+        vectors = step(operator, vectors, make)
+    moved = has_moved(state.fingerprint, current)[..., None]
+    return State(
+        torch.where(moved[..., None], vectors, state.vectors),
+        torch.where(moved, current, state.fingerprint),
+        torch.where(moved, 1.0, state.correction),
+    )
