@@ -1,0 +1,153 @@
+"""A module's own tables, and the private methods that subclasses override."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The live table of the module's own parameters. A value may be None."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The live table of the module's own buffers. A value may be None."""
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The live table of the module's children. A value may be None."""
+    return module._modules
+
+
+def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    """The live table of the module's forward pre-hooks."""
+    return module._forward_pre_hooks
+
+
+def is_saved(module: nn.Module, name: str) -> bool:
+    """Whether the tensor `name` belongs in the state dict."""
+    return name not in module._non_persistent_buffers_set
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than its `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def forget_compilation(module: nn.Module) -> None:
+    """Drop what `module.compile()` left: in a copy it would still run the original."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+@contextlib.contextmanager
+def in_mode(modules: Iterable[nn.Module], training: bool) -> Iterator[None]:
+    """Set these modules' mode for a while, without calling their `train`."""
+    changed = [module for module in modules if module.training != training]
+    for module in changed:
+        module.training = training
+    try:
+        yield
+    finally:
+        for module in changed:
+            module.training = not training
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether the module is a batch norm of any kind that keeps running statistics."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+
+
+def join(path: str, name: str) -> str:
+    """The dotted name of `name` in the module at `path`."""
+    return f"{path}.{name}" if path and name else path or name
+
+
+@dataclass
+class Load:
+    """One module's part of a `load_state_dict` call. `state` may be edited; children see that."""
+
+    state: dict[str, Any]
+    prefix: str
+    missing: list[str]
+    unexpected: list[str]
+    errors: list[str]
+    proceed: Callable[[], None]
+    """Load the module's own tensors as torch would."""
+
+
+def _load_request(base: type[nn.Module], module: nn.Module, args: tuple[Any, ...]) -> Load:
+    state, prefix, _, _, missing, unexpected, errors = args
+    return Load(
+        state,
+        prefix,
+        missing,
+        unexpected,
+        errors,
+        lambda: base._load_from_state_dict(module, *args),
+    )
+
+
+def load_override(base: type[nn.Module], load: Callable[[Any, Load], None]) -> dict[str, Any]:
+    """Class members that send a subclass of `base` through `load` when it is loaded."""
+
+    def _load_from_state_dict(self: nn.Module, *args: Any) -> None:
+        load(self, _load_request(base, self, args))
+
+    return {"_load_from_state_dict": _load_from_state_dict}
+
+
+def cast_override(base: type[nn.Module], after: Callable[[Any], None]) -> dict[str, Any]:
+    """Class members that call `after` once `.to()` or its kin has run on a subclass of `base`."""
+
+    def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        result = base._apply(self, *args, **kwargs)
+        after(self)
+        return cast(nn.Module, result)
+
+    return {"_apply": _apply}
+
+
+EXTRA_STATE_KEY = "_extra_state"
+RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
+
+
+class Hooked(nn.Module):
+    """A module that is told of casts, loads and saves."""
+
+    def _on_cast(self, before: dict[str, Tensor]) -> None:
+        """Called after `.to()` or its kin, with the module's own buffers as they were."""
+
+    def _on_load(self, load: Load) -> None:
+        load.proceed()
+
+    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
+        """Called after the module's own tensors have been added to `state`."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(buffers_of(self))
+        nn.Module._apply(self, fn, recurse)
+        self._on_cast(before)
+        return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._on_load(_load_request(nn.Module, self, args))
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._on_save(destination, prefix)

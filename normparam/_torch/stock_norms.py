@@ -1,0 +1,93 @@
+"""torch's own spectral and weight norms: the two hooks and the parametrization."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.spectral_norm import SpectralNorm as SpectralHook
+from torch.nn.utils.weight_norm import WeightNorm as WeightHook
+
+from normparam._torch.chains import chains_of, links_of, originals_of
+
+Hook = SpectralHook | WeightHook
+VECTOR_KEYS = ("_u", "_v")
+
+
+def hooks_of(layer: nn.Module) -> dict[str, Hook]:
+    """The layer's `spectral_norm` and `weight_norm` hooks, by tensor name."""
+    hooks = layer._forward_pre_hooks.values()
+    return {hook.name: hook for hook in hooks if isinstance(hook, Hook)}
+
+
+def hook_tensors(hook: Hook) -> list[str]:
+    """The names of the tensors that the hook computes its weight from."""
+    suffixes = ("orig", "u", "v") if isinstance(hook, SpectralHook) else ("g", "v")
+    return [f"{hook.name}_{suffix}" for suffix in suffixes]
+
+
+def hook_value(layer: nn.Module, hook: Hook) -> Tensor:
+    """The weight that the layer applies in eval mode. Nothing is written."""
+    if isinstance(hook, SpectralHook):
+        return hook.compute_weight(layer, do_power_iteration=False)
+    value: Tensor = hook.compute_weight(layer)
+    return value
+
+
+def is_spectral(candidate: object) -> bool:
+    """Whether a hook or a link is torch's spectral norm."""
+    return isinstance(candidate, SpectralHook | parametrizations._SpectralNorm)
+
+
+def drop_hooks(layer: nn.Module) -> None:
+    """Remove both norms' hooks, and the state-dict hooks that rename keys for them."""
+    owners = (SpectralHook.__module__, WeightHook.__module__, parametrizations.__name__)
+    tables: list[dict[int, Any]] = [
+        layer._forward_pre_hooks,
+        layer._state_dict_hooks,
+        layer._load_state_dict_pre_hooks,
+    ]
+    for table in tables:
+        for key, hook in list(table.items()):
+            if getattr(getattr(hook, "hook", hook), "__module__", None) in owners:
+                del table[key]
+
+
+@contextlib.contextmanager
+def hook_bypassed(layer: nn.Module, hook: Hook, value: Tensor) -> Iterator[None]:
+    """Make the layer apply `value` for a while, whatever the hook would compute."""
+    table = layer._forward_pre_hooks
+    key = next(key for key, other in table.items() if other is hook)
+    before = getattr(layer, hook.name)
+    table[key] = lambda module, _: setattr(module, hook.name, value)
+    setattr(layer, hook.name, value)
+    try:
+        yield
+    finally:
+        table[key] = hook
+        setattr(layer, hook.name, before)
+
+
+def spectral_vectors(
+    layer: nn.Module,
+) -> Iterator[tuple[Callable[[], Tensor], int, Tensor, Tensor]]:
+    """For each of torch's spectral norms on the layer: its input, its dim, u and v."""
+    for hook in hooks_of(layer).values():
+        if isinstance(hook, SpectralHook):
+            raw, u, v = (getattr(layer, name) for name in hook_tensors(hook))
+            yield raw.detach, hook.dim, u, v
+    for chain in chains_of(layer).values():
+        links = links_of(chain)
+        for index, link in enumerate(links):
+            if isinstance(link, parametrizations._SpectralNorm) and hasattr(link, "_u"):
+
+                def read(chain: Any = chain, prefix: list[nn.Module] = links[:index]) -> Tensor:
+                    values = originals_of(chain)
+                    for earlier in prefix:
+                        values = [earlier(*values)]
+                    return values[0]
+
+                yield read, link.dim, link._u, link._v

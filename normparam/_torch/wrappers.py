@@ -1,0 +1,122 @@
+"""Seeing through DataParallel, DDP, `torch.compile` and FSDP2."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+COMPILED_PREFIX = "_orig_mod"
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class that is slow to import, and has no instances until it has been."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+def wrapped_name(module: nn.Module) -> str | None:
+    """The name of the child that `module` only wraps, if it is such a wrapper."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    if _is_a(module, "torch._dynamo.eval_frame", "OptimizedModule"):
+        return COMPILED_PREFIX
+    return None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any parallel and compile wrappers."""
+    while (name := wrapped_name(module)) is not None:
+        module = module.get_submodule(name)
+    return module
+
+
+class Resolved(NamedTuple):
+    """Where a state-dict key belongs in a model."""
+
+    key: str
+    """As the model spells it, wrappers included."""
+    plain: str
+    """Without any wrapper."""
+    layer: nn.Module
+    name: str
+    """What is left of the key below `layer`."""
+
+
+def resolve(model: nn.Module, key: str) -> Resolved:
+    """Follow `key` into `model`, whichever wrappers either was made under."""
+    rest, spelt, plain = key.split("."), [], []
+    while True:
+        if (wrapper := wrapped_name(model)) is not None:
+            spelt.append(wrapper)
+            model = model.get_submodule(wrapper)
+        elif (
+            len(rest) > 1
+            and rest[0] != "parametrizations"
+            and model._modules.get(rest[0]) is not None
+        ):
+            model = model.get_submodule(rest[0])
+            spelt.append(rest[0])
+            plain.append(rest.pop(0))
+        elif len(rest) > 1 and rest[0] in ("module", COMPILED_PREFIX):
+            del rest[0]
+        else:
+            return Resolved(".".join(spelt + rest), ".".join(plain + rest), model, ".".join(rest))
+
+
+def is_sharded(tensor: object) -> TypeGuard[DTensor]:
+    return type(tensor) is not Tensor and _is_a(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full tensor. For a sharded one, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of the tensor, sharing its memory."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def sharded_like(full: Tensor, like: Tensor) -> Tensor:
+    """`full`, which every rank holds, split as `like` is. Differentiable."""
+    if not is_sharded(like):
+        return full
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = like.device_mesh
+    everywhere: Any = DTensor.from_local(full, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    split: Tensor = everywhere.redistribute(mesh, like.placements)
+    return split
+
+
+def from_local(part: Tensor, like: Tensor, rows: int | None = None) -> Tensor:
+    """This rank's `part` of a tensor that is split as `like` is, or of a stack of `rows` such."""
+    if not is_sharded(like):
+        return part
+    from torch.distributed.tensor import DTensor, Shard
+
+    shape, placements = like.shape, list(like.placements)
+    if rows is not None:
+        shape = torch.Size([rows, *shape])
+        for at, how in enumerate(placements):
+            if not how.is_replicate():
+                if type(how) is not Shard:
+                    raise NotImplementedError(
+                        f"An average of tensors placed as {how} cannot be saved. Save "
+                        "averaged_state_dict() instead."
+                    )
+                placements[at] = Shard(how.dim + 1)
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(
+        part.contiguous(), like.device_mesh, placements, run_check=False, shape=shape, stride=stride
+    )

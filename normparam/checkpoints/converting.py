@@ -1,0 +1,159 @@
+"""Rewriting a whole state dict from one layout into another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from normparam._torch.chains import chains_of
+from normparam._torch.modules import TRANSPOSED
+from normparam._torch.stock_norms import hooks_of, is_spectral
+from normparam._torch.wrappers import resolve
+from normparam.checkpoints import layouts, native
+from normparam.checkpoints.layouts import Entry
+from normparam.checkpoints.reading import Reading, read, warn_if_far
+from normparam.functional.matrix import double
+from normparam.functional.recipe import Recipe
+from normparam.functional.spectral import singular_pair
+
+Dims = Mapping[str, int]
+
+
+def dim_for(name: str, model: nn.Module | None, dims: Dims | None) -> int | None:
+    """The axis that the user or the model gives for the tensor `name`, if either does."""
+    for pattern, dim in (dims or {}).items():
+        if pattern == name or fnmatchcase(name, pattern):
+            return dim
+    if model is None:
+        return None
+    place = resolve(model, name)
+    if "." in place.name:
+        return None
+    known: list[Any] = [hooks_of(place.layer).get(place.name)]
+    known += chains_of(place.layer).get(place.name, ())
+    for norm in known:
+        if is_spectral(norm):
+            return int(norm.dim)
+    return int(isinstance(place.layer, TRANSPOSED))
+
+
+def _rewrite(
+    state: Mapping[str, Any],
+    model: nn.Module | None,
+    dims: Dims | None,
+    write: Callable[[Entry, Reading], dict[str, Tensor]],
+) -> Iterator[tuple[str, Any]]:
+    """`state` with each entry's keys replaced, in place and in order, by what `write` gives."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"Expected a state dict, not a {type(state).__name__}. Pass .state_dict().")
+    entries = layouts.detect(state)
+    owners = {key: entry for entry in entries for key in entry.keys.values()}
+    renamed = {k: v for entry in entries for k, v in layouts.wrapped_siblings(entry, state).items()}
+    written: set[str] = set()
+    done = set()
+    for key, value in state.items():
+        entry = owners.get(key)
+        if entry is None:
+            new = {renamed.get(key, key): value}
+        elif id(entry) in done:
+            continue
+        else:
+            done.add(id(entry))
+            new = write(entry, read(entry, state, dim_for(entry.name, model, dims)))
+        if clash := next((name for name in new if name in written), None):
+            raise ValueError(
+                f"The state dict has {clash} both plain and normalized, so it is unclear which "
+                "the layer applied. Delete the keys that are left over."
+            )
+        written.update(new)
+        yield from new.items()
+
+
+def folded_items(
+    state: Mapping[str, Any], model: nn.Module | None, dims: Dims | None
+) -> Iterator[tuple[str, Any]]:
+    """The items of `fold_state_dict`, made one at a time."""
+    return _rewrite(state, model, dims, lambda entry, reading: {entry.name: reading.applied()})
+
+
+def fold_state_dict(
+    state_dict: Mapping[str, Any], model: nn.Module | None = None, *, dims: Dims | None = None
+) -> dict[str, Any]:
+    """A state dict for plain layers, holding the weights that the saved layers applied in eval.
+
+    The stored norm estimates are used, not the true norms: they are part of the trained function.
+
+    Args:
+        state_dict: in any layout that `detect` knows. It is not changed.
+        model: the model, plain or not. It settles each layer's axis, which no other layout stores.
+        dims: the same by hand, as {name or glob: axis}.
+
+    >>> list(fold_state_dict(nn.utils.spectral_norm(nn.Linear(2, 2)).state_dict()))
+    ['bias', 'weight']
+    """
+    return dict(folded_items(state_dict, model, dims))
+
+
+def _chain_prefix(name: str) -> str:
+    layer, dot, tensor = name.rpartition(".")
+    return f"{layer}{dot}parametrizations.{tensor}."
+
+
+def convert_state_dict(
+    state_dict: Mapping[str, Any], model: nn.Module | None = None, *, dims: Dims | None = None
+) -> dict[str, Any]:
+    """The state dict of the same model under `SN()`, with the same eval outputs.
+
+    Raw weights are kept, so training can go on. Weight norm and scaled weights are folded.
+    `load_state_dict` does all this by itself; this is for converting files. The arguments are
+    those of `fold_state_dict`.
+    """
+
+    def write(entry: Entry, reading: Reading) -> dict[str, Tensor]:
+        if entry.layout == layouts.NATIVE:
+            return {key: state_dict[key] for key in entry.keys.values()}
+        if reading.sigma is None:
+            return {entry.name: reading.applied()}
+        transposed = model is not None and isinstance(resolve(model, entry.name).layer, TRANSPOSED)
+        recipe, raw = Recipe(1 if transposed else reading.dim), reading.raw
+        state = recipe.converged(raw, 8)
+        factor = recipe.factor(raw, recipe.sigma(raw, state.vectors), 1.0, None)
+        warn_if_far(entry.name, reading.sigma, 1 / float(factor))
+        own = state._replace(correction=(factor * reading.sigma).reshape(1))._asdict()
+        own["target"] = state.correction
+        own[native.SETTINGS_KEY] = native.encode(native.Settings(1, recipe))
+        prefix = _chain_prefix(entry.name)
+        return {f"{prefix}original": raw, **{f"{prefix}0.{k}": v for k, v in own.items()}}
+
+    return dict(_rewrite(state_dict, model, dims, write))
+
+
+def to_torch_layout(
+    state_dict: Mapping[str, Any], model: nn.Module | None = None, *, dims: Dims | None = None
+) -> dict[str, Any]:
+    """The state dict for torch's `parametrizations.spectral_norm`, with the same eval outputs.
+
+    torch has no target but 1. Any other is folded into the stored vectors, where it lasts until
+    the first forward in train mode. The arguments are those of `fold_state_dict`.
+    """
+
+    def write(entry: Entry, reading: Reading) -> dict[str, Tensor]:
+        raw, sigma, prefix = reading.raw, reading.sigma, _chain_prefix(entry.name)
+        if sigma is None:
+            return {entry.name: reading.applied()}
+        if raw.ndim == 1:
+            if abs(float(double(raw).norm()) / sigma - 1) > 1e-3:
+                raise ValueError(
+                    f"{entry.name} is a vector, which torch can only normalize to length 1. "
+                    "Use fold_state_dict."
+                )
+            return {f"{prefix}original": raw}
+        u, v, norm = singular_pair(raw, reading.dim)
+        u = u * (sigma / norm) if norm else u
+        vectors = {f"{prefix}0._u": u.to(raw.dtype), f"{prefix}0._v": v.to(raw.dtype)}
+        return {f"{prefix}original": raw, **vectors}
+
+    return dict(_rewrite(state_dict, model, dims, write))

@@ -1,0 +1,205 @@
+"""The weight that each layout applies, and the norm estimate that is part of it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normparam.checkpoints import layouts, native
+from normparam.checkpoints.layouts import Entry
+from normparam.functional.conv_geometry import Geometry
+from normparam.functional.matrix import check_weight, double, flatten, sides
+from normparam.functional.recipe import Recipe
+
+
+class AmbiguousAxisError(ValueError):
+    """The keys do not say which axis a layer normalized along, and the answer matters."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.cause = (
+            f"{name} has equal first and second axes, so its keys do not show whether it is a "
+            "convolution (dim 0) or a transposed one (dim 1)."
+        )
+        super().__init__(f"{self.cause} Pass model=, or dims={{{name!r}: 0}} or 1.")
+
+
+class UnknownChainError(ValueError):
+    """A parametrization cannot be worked out from keys alone."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} has a parametrization that its keys do not describe. Load the checkpoint "
+            "into its model and call normparam.fold(model)."
+        )
+
+
+class Reading(NamedTuple):
+    """A stored layer, which applies `raw / sigma`."""
+
+    raw: Tensor
+    sigma: float | None = None
+    """The stored estimate, which may be far off or negative. None if `raw` is applied as it is."""
+    dim: int = 0
+    exact: Tensor | None = None
+    """The applied weight itself, where the layout gives it."""
+    estimate: float | None = None
+    """The estimate of the norm of `raw`, where a target makes that differ from `sigma`."""
+    conv: Geometry | None = None
+    """Set where that is the norm of a convolution, not of a matrix."""
+
+    def applied(self) -> Tensor:
+        if self.exact is not None:
+            return self.exact
+        return (
+            self.raw if self.sigma is None else (double(self.raw) / self.sigma).to(self.raw.dtype)
+        )
+
+
+def _bilinear(raw: Tensor, u: Tensor, v: Tensor, dim: int) -> tuple[float, float]:
+    """`u^H M v`, and the cosine between u and M v."""
+    u, image = double(u), double(flatten(raw, dim)) @ double(v)
+    sigma = torch.vdot(u, image).real
+    return float(sigma), float(sigma / (u.norm() * image.norm()))
+
+
+def from_vectors(name: str, raw: Tensor, u: Tensor, v: Tensor | None, dim: int | None) -> Reading:
+    """A layer that divides by `u^H M v`. `dim` is what the model or the user says, if anything."""
+    fitting = [
+        axis
+        for axis in range(raw.ndim)
+        if u.shape == raw.shape[axis : axis + 1]
+        and (v is None or v.shape == sides(raw.shape, axis)[1:])
+    ]
+    if not fitting:
+        raise ValueError(
+            f"The stored vectors of {name} fit no axis of its shape {tuple(raw.shape)}. "
+            "Check that all of the layer's keys come from one checkpoint."
+        )
+    if v is None:
+        return Reading(raw, None, dim if dim in fitting else fitting[0])
+    if dim is not None and dim % raw.ndim in fitting:
+        fitting = [dim % raw.ndim]
+    if fitting[:2] == [0, 1] and raw.ndim > 2 and len(u) > 1:
+        # torch's last step sets u along M v (the hook) or v along M^H u (the parametrization).
+        # That survives a later optimizer step as a cosine near 1, on the true axis alone.
+        cosines = [_bilinear(raw, u, v, axis)[1] for axis in (0, 1)]
+        if not (max(cosines) > 0.98 and min(cosines) < 0.7 and len(u) >= 4):
+            raise AmbiguousAxisError(name)
+        fitting = [cosines.index(max(cosines))]
+    return Reading(raw, _bilinear(raw, u, v, fitting[0])[0], fitting[0])
+
+
+def _one_step(name: str, raw: Tensor, u: Tensor) -> Reading:
+    matrix = double(flatten(raw, 0))
+    if u.numel() != len(matrix):
+        raise ValueError(
+            f"The stored vector of {name} does not fit its shape {tuple(raw.shape)}. "
+            "Check that all of the layer's keys come from one checkpoint."
+        )
+    v = matrix.mT @ double(u).flatten()
+    return Reading(raw, float((matrix @ v).norm() / v.norm()))
+
+
+def _weight_normed(g: Tensor, v: Tensor) -> Tensor:
+    axes = [axis for axis in range(v.ndim) if g.ndim == 0 or g.shape[axis] == 1]
+    wide = double(v)
+    length = torch.linalg.vector_norm(wide, dim=axes, keepdim=True) if axes else wide.abs()
+    return (wide * (double(g) / length)).to(v.dtype)
+
+
+def native_actions(entry: Entry, state: Mapping[str, Any]) -> list[Recipe | float]:
+    """What each link of one of our chains does, or an error if any link is not ours."""
+    found = {
+        int(part.split(".")[0]): native.decode(state[key], key)
+        for part, key in entry.keys.items()
+        if part.split(".")[0].isdigit() and part.split(".")[1:] == [native.SETTINGS_KEY]
+    }
+    whole = all(settings.links == len(found) for settings in found.values())
+    if not whole or "original" not in entry.keys or sorted(found) != list(range(len(found))):
+        raise UnknownChainError(entry.name)
+    return [found[index].action for index in range(len(found))]
+
+
+def _native(entry: Entry, state: Mapping[str, Any]) -> Reading:
+    def part(name: str) -> Tensor:
+        if name not in entry.keys:
+            raise ValueError(f"{entry.name} lacks its {name!r} key. Save the whole state dict.")
+        value: Tensor = state[entry.keys[name]].detach()
+        return value
+
+    actions = native_actions(entry, state)
+    value = raw = part("original")
+    scale, norm, estimate = 1.0, None, None
+    for index, action in enumerate(actions):
+        if not isinstance(action, Recipe):
+            value, scale = value * action, scale * action
+            continue
+        check_weight(value, action.dim, entry.name)
+        vectors = correction = None
+        if not action.certified:
+            vectors, correction = part(f"{index}.vectors"), part(f"{index}.correction")
+        sigma, target = action.sigma(value, vectors), part(f"{index}.target")
+        factor = action.factor(value, sigma, target, correction)
+        held = 1.0 if correction is None else float(correction)
+        estimate = float(sigma.size) * float(sigma.unit) * held / scale
+        value, scale, norm = action.scaled(value, factor), scale * float(factor), action
+    if norm is None:
+        return Reading(value)
+    return Reading(raw, 1 / scale if scale else torch.inf, norm.dim, value, estimate, norm.conv)
+
+
+def read(entry: Entry, state: Mapping[str, Any], dim: int | None = None) -> Reading:
+    """Work out what the layer of `entry` applies in eval mode."""
+    if entry.layout == layouts.NATIVE:
+        return _native(entry, state)
+    if entry.layout == layouts.UNKNOWN:
+        raise UnknownChainError(entry.name)
+    parts: dict[str, Tensor] = {role: state[key].detach() for role, key in entry.keys.items()}
+    raw = parts["raw"]
+    if "g" in parts:
+        return Reading(_weight_normed(parts["g"], raw))
+    if entry.layout == layouts.SCALED:
+        raw = (raw * parts["scale"]).to(raw.dtype)
+        if "u" not in parts:
+            return Reading(raw)
+    if entry.layout in (layouts.WRAPPER, layouts.BIGGAN):
+        reading = _one_step(entry.name, raw, parts["u"])
+    elif entry.layout == layouts.HOOK_V0:
+        stored = parts["applied"]
+        sigma = (double(raw) * double(stored).conj()).sum().real / double(stored).norm() ** 2
+        axis = from_vectors(entry.name, raw, parts["u"], None, dim).dim
+        return Reading(raw, float(sigma), axis, stored)
+    elif "u" not in parts:
+        return Reading(raw, max(float(double(raw).norm()), 1e-12))
+    else:
+        reading = from_vectors(entry.name, raw, parts["u"], parts["v"], dim)
+    if not 0 < abs(reading.sigma or 0.0) < torch.inf:
+        raise ValueError(
+            f"The stored norm estimate of {entry.name} is {reading.sigma}, so the layer gave no "
+            "finite output when it was saved. Use an earlier checkpoint."
+        )
+    return reading
+
+
+def warn_if_far(name: str, stored: float, norm: float) -> None:
+    """Tell the user when a held estimate will give way to a quite different one."""
+    if not 1 / 1.25 <= norm / stored <= 1.25:
+        warnings.warn(
+            f"{name} was saved with a norm estimate of {stored:.4g}, but its norm is {norm:.4g}. "
+            "The estimate is kept, so outputs are unchanged, until the weight next moves; then "
+            "they will jump. Call normparam.advance(model, converge=True) to make that jump now.",
+            stacklevel=2,
+        )
+
+
+def gains(actions: Sequence[Recipe | float]) -> float:
+    """The product of the constant gains among `actions`."""
+    product = 1.0
+    for action in actions:
+        product *= 1.0 if isinstance(action, Recipe) else action
+    return product

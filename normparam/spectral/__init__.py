@@ -1,0 +1,1 @@
+"""The parametrizations, their front ends, and the triggers that advance their state."""

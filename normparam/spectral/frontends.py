@@ -1,0 +1,112 @@
+"""Adding, advancing and removing the norm of one layer or model."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from normparam._torch import stock_norms
+from normparam._torch.chains import chains_of, links_of
+from normparam._torch.layer_class import base_class
+from normparam._torch.modules import in_mode, parameters_of
+from normparam._torch.runtime import uncompiled
+from normparam.spectral.matrix_norm import SpectralNorm
+from normparam.spectral.stateful import Stateful
+from normparam.spectral.stepping import advance_links
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def spectral_norm(
+    module: M,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    dim: int | None = None,
+    **options: Any,
+) -> M:
+    """Register `SpectralNorm(dim=dim, **options)` on `module.<name>`, and return the module.
+
+    It takes the arguments of torch's function. `eps` has no effect, because nothing here divides
+    by a small number: see `SpectralNorm` for the rest.
+
+    >>> layer = spectral_norm(nn.Linear(4, 4), target=0.9, clip=True)
+    """
+    try:
+        link = SpectralNorm(dim=dim, n_power_iterations=n_power_iterations, **options)
+    except ValueError as error:
+        raise ValueError(f"{base_class(module).__name__}.{name}: {error}") from None
+    parametrize.register_parametrization(module, name, link)
+    return module
+
+
+def _is_tied(parameter: Tensor, owner: nn.Module) -> bool:
+    """Whether another module holds `parameter`. Only the garbage collector can say."""
+
+    def held() -> bool:
+        tables = [
+            table
+            for table in gc.get_referrers(parameter)
+            if isinstance(table, dict)
+            and table is not parameters_of(owner)
+            and any(value is parameter for value in table.values())
+        ]
+        for holder in gc.get_referrers(*tables) if tables else ():
+            fields = vars(holder) if issubclass(type(holder), nn.Module) else holder
+            if isinstance(fields, dict) and any(fields.get("_parameters") is t for t in tables):
+                return True
+        return False
+
+    if not held():
+        return False
+    gc.collect()  # the holder may be dead already
+    return held()
+
+
+def remove_spectral_norm(module: M, name: str = "weight") -> M:
+    """Replace `module.<name>` by the plain parameter that it applies now, and return the module.
+
+    Every parametrization of that tensor is folded in. The parameter stays the same object, so
+    optimizers remain valid, unless another layer is tied to it: then this layer gets a new one,
+    and the other is unchanged. torch's own spectral norms are removed too.
+    """
+    chain = chains_of(module).get(name)
+    if stock_norms.is_spectral(stock_norms.hooks_of(module).get(name)):
+        return nn.utils.remove_spectral_norm(module, name)
+    links = [] if chain is None else links_of(chain)
+    if chain is None or not any(
+        isinstance(n, Stateful) or stock_norms.is_spectral(n) for n in links
+    ):
+        raise ValueError(
+            f"{base_class(module).__name__}.{name} has no spectral norm to remove. "
+            "Pass the layer and the name that it was registered with."
+        )
+    raw = parameters_of(chain).get("original")
+    if raw is not None and _is_tied(raw, chain):
+        chain.original = nn.Parameter(raw.detach().clone(), raw.requires_grad)
+    with in_mode(list(chain.modules()), False):
+        parametrize.remove_parametrizations(module, name, leave_parametrized=True)
+    return module
+
+
+@uncompiled
+def advance(model: nn.Module, *, converge: bool = False) -> None:
+    """Bring the state of every norm in `model` up to date with its weight.
+
+    Training needs no call. Use it for weights that move with no optimizer and no backward pass:
+    Polyak copies, another library's EMA, edits by hand. With sharded weights, call it on all ranks.
+
+    Args:
+        model: any module.
+        converge: solve fully, rather than take one step on each weight that has moved. Use it
+            after a large change. It also drops an estimate held from a checkpoint.
+    """
+    links = [module for module in model.modules() if isinstance(module, Stateful)]
+    if not converge:
+        return advance_links(links)
+    for link in links:
+        link._refit(always=True)
+    return None

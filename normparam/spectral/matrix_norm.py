@@ -1,0 +1,71 @@
+"""Spectral normalization of a weight matrix."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from normparam._torch.modules import TRANSPOSED
+from normparam.functional.matrix import check_weight
+from normparam.functional.recipe import Recipe
+from normparam.spectral.norm import Norm
+from normparam.spectral.stateful import Method
+
+
+class SpectralNorm(Norm):
+    """Rescale a weight to a given largest singular value. `SN` is the same class.
+
+    The layer applies `W * target / sigma(W)`, where W is flattened to a matrix. Reading the weight
+    never writes, in any mode: the state behind sigma advances when the optimizer moves W.
+
+    Args:
+        target: a positive number, or "current" for the weight's present norm, which leaves
+            every output as it is.
+        clip: shrink the weight only when its norm exceeds the target.
+        learnable: make the target a parameter. Build the optimizer after registering.
+        dim: the axis that forms the rows. By default 1 for transposed convolutions, else 0.
+        method: "power" tracks sigma from below, cheaply. "certified" bounds it from above, with
+            no state, so the true norm never exceeds the target.
+        block_size: how many singular vectors the power method tracks.
+        n_power_iterations: its iterations per optimizer step (not per forward, as in torch).
+        auto_advance: advance with no call from you. If False, call `advance(model)`.
+
+    >>> import torch
+    >>> from torch.nn.utils.parametrize import register_parametrization
+    >>> rnn = register_parametrization(nn.RNN(8, 32), "weight_hh_l0", SpectralNorm())
+    >>> round(torch.linalg.matrix_norm(rnn.weight_hh_l0, 2).item(), 4)
+    1.0
+
+    Reference: Miyato et al., "Spectral Normalization for Generative Adversarial Networks", 2018.
+    """
+
+    def __init__(
+        self,
+        target: float | Literal["current"] = 1.0,
+        *,
+        clip: bool = False,
+        learnable: bool = False,
+        dim: int | None = None,
+        method: Method = "power",
+        block_size: int = 8,
+        n_power_iterations: int = 1,
+        auto_advance: bool = True,
+    ) -> None:
+        super().__init__(
+            target, clip, learnable, method, block_size, n_power_iterations, auto_advance
+        )
+        if dim is not None and (isinstance(dim, bool) or not isinstance(dim, int)):
+            raise ValueError(f"dim={dim!r} is not allowed. Pass an axis number, or None.")
+        self.dim = dim
+        self._recipe = self._recipe._replace(dim=dim or 0)
+
+    def _recipe_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> Recipe:
+        dim = self.dim
+        if dim is None:
+            dim = int(isinstance(layer, TRANSPOSED) and weight.ndim > 1)
+        check_weight(weight, dim, label)
+        return self._recipe._replace(dim=dim % weight.ndim)
+
+
+SN = SpectralNorm

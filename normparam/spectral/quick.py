@@ -1,0 +1,193 @@
+"""The power estimate for ordinary eager code on a CPU, in a fraction of the operations.
+
+There a scalar can be read for free, so the rare cases (an active floor, extreme scales, clipping)
+are tested for and handed to the general formula, rather than computed on every call. Whatever
+needs more than a first derivative in reverse mode is handed over too.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normparam._torch.runtime import direct_apply, is_concrete
+from normparam.functional.matrix import flatten
+from normparam.functional.recipe import Recipe
+
+_DTYPES = (torch.float32, torch.float64)
+
+
+class Measured(NamedTuple):
+    """`factor` scales the weight, and its gradient is `-factor * outer(left, right) / square`."""
+
+    factor: float
+    square: float
+    left: Tensor
+    right: Tensor
+    recipe: Recipe
+    leading: Tensor
+    target: float
+
+
+def measure(recipe: Recipe, weight: Tensor, state: dict[str, Any]) -> Measured | None:
+    """The scale factor as a number, or None where the general formula is needed."""
+    vectors, target = state.get("vectors"), state.get("target")
+    if (
+        vectors is None
+        or target is None
+        or recipe.conv is not None
+        or not is_concrete(weight)
+        or not weight.is_cpu
+        or weight.dtype not in _DTYPES
+        or vectors.dtype is not weight.dtype
+        or target.requires_grad
+        or not vectors.numel()
+    ):
+        return None
+    matrix = flatten(weight.detach(), recipe.dim)
+    leading = torch.select_copy(vectors, 0, 0)  # the buffer may advance before the backward pass
+    if matrix.shape[0] <= matrix.shape[1]:
+        left = leading
+        right = image = matrix.t().mv(leading)
+        floor = torch.linalg.vector_norm(matrix, dim=1).max().item()
+    else:
+        right = leading
+        left = image = matrix.mv(leading)
+        floor = math.sqrt(_column_squares(matrix).max().item())
+    square, length = image.dot(image).item(), leading.dot(leading).item()
+    if not (1e-20 < square < 1e20 and 0.25 < length < 4):
+        return None
+    sigma = math.sqrt(square / length)
+    goal = abs(target.item())
+    # One row is its own floor, up to rounding.
+    if not floor <= sigma * (1 + 1e-6 * (len(leading) == 1)) or (recipe.clip and sigma <= goal):
+        return None
+    goal /= state["correction"].item()
+    return Measured(goal / sigma, square, left, right, recipe, leading, goal)
+
+
+def _column_squares(matrix: Tensor) -> Tensor:
+    """Each column's squared length, a cache-sized run of rows at a time."""
+    rows = max(1, 2**17 // matrix.shape[1])
+    if rows >= len(matrix):
+        return (matrix * matrix).sum(0)
+    return torch.stack([(part * part).sum(0) for part in matrix.split(rows)]).sum(0)
+
+
+def _general(weight: Tensor, measured: Measured) -> Tensor:
+    recipe = measured.recipe._replace(clip=False)
+    scaled = recipe.apply(weight, measured.leading[None], abs(measured.target))
+    return scaled if measured.target >= 0 else -scaled
+
+
+def _by_autograd(ctx: Any, output_of: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The backward pass through the general formula, for when it is itself being transformed."""
+    graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Views, so that a tensor which also feeds another input is differentiated here only once.
+        inputs = [
+            None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors
+        ]
+        output = output_of(*inputs)
+    needs = ctx.needs_input_grad[: len(inputs)]
+    wanted: list[Any] = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+    grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=graph))
+    return (*[next(grads) if need else None for need in needs], None)
+
+
+def _is_first_order(grad: Tensor) -> bool:
+    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")) and is_concrete(grad)
+
+
+class _Scale(torch.autograd.Function):
+    """`weight * factor`."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, measured: Measured) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.measured = measured
+        return weight * measured.factor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        measured: Measured = ctx.measured
+        if not _is_first_order(grad) or grad.is_sparse:
+            return _by_autograd(ctx, lambda weight: _general(weight, measured), grad)
+        (weight,) = ctx.saved_tensors
+        factor, dim = measured.factor, measured.recipe.dim
+        along = grad.reshape(-1).dot(weight.reshape(-1)).item()
+        result = torch.addr(
+            flatten(grad, dim),
+            measured.left,
+            measured.right,
+            beta=factor,
+            alpha=-factor * along / measured.square,
+        )
+        if dim == 0:
+            return result.reshape(weight.shape), None
+        return result.reshape(weight.movedim(dim, 0).shape).movedim(0, dim), None
+
+
+class _Linear(torch.autograd.Function):
+    """`linear(input, weight * factor, bias)` on 2-D input, with no weight-sized temporary."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, measured: Measured
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight, bias)
+        ctx.measured = measured
+        if bias is None:
+            return input.mm(weight.t()).mul_(measured.factor)
+        return torch.addmm(bias, input, weight.t(), alpha=measured.factor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        measured: Measured = ctx.measured
+        if not _is_first_order(grad):
+            linear = torch.nn.functional.linear
+            return _by_autograd(ctx, lambda x, w, b: linear(x, _general(w, measured), b), grad)
+        input, weight, _ = ctx.saved_tensors
+        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        scaled = grad * measured.factor
+        input_grad = scaled.mm(weight) if for_input else None
+        weight_grad = None
+        if for_weight and input_grad is not None and 4 * len(input) <= min(weight.shape):
+            # The rank-1 term rides along as one more row of the batch.
+            along = input_grad.view(-1).dot(input.reshape(-1)).item()
+            extra = measured.left * (-along / measured.square)
+            rows = torch.vstack([scaled, extra])
+            weight_grad = rows.t().mm(torch.vstack([input, measured.right]))
+        elif for_weight:
+            weight_grad = scaled.t().mm(input)
+            along = weight_grad.view(-1).dot(weight.reshape(-1)).item()
+            weight_grad.addr_(measured.left, measured.right, alpha=-along / measured.square)
+        return input_grad, weight_grad, grad.sum(0) if for_bias else None, None
+
+
+scale = direct_apply(_Scale)
+_linear = direct_apply(_Linear)
+
+
+def linear(
+    recipe: Recipe, state: dict[str, Any], input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """A normalized linear layer's output, or None where the weight has to be formed."""
+    if (
+        type(input) is not Tensor
+        or input.is_nested
+        or input.layout is not torch.strided
+        or input.dtype is not weight.dtype
+        or recipe.dim != 0
+        or input.shape[-1:] != weight.shape[1:]
+        or torch.is_autocast_enabled("cpu")
+        or (measured := measure(recipe, weight, state)) is None
+    ):
+        return None
+    if input.ndim == 2:
+        return _linear(input, weight, bias, measured)
+    output = _linear(input.reshape(-1, input.shape[-1]), weight, bias, measured)
+    return output.view(*input.shape[:-1], len(weight))

@@ -1,0 +1,61 @@
+"""A constant gain, which sets a layer's effective learning rate."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor, nn
+
+from normparam._torch.modules import TRANSPOSED, Load
+from normparam.functional.matrix import sides
+from normparam.functional.spectral import check_positive
+from normparam.spectral.registered import Registered
+
+
+class ScaledLR(Registered):
+    """The layer applies `gain * raw`, so an Adam step moves its weight `gain` times as far.
+
+    Registered first, it divides the raw tensor by the gain, so no output changes; a layer that is
+    tied to the same tensor sees that division. Registered after another parametrization, it
+    multiplies that one's result.
+
+    Args:
+        multiplier: the gain.
+        equalized: also multiply by `sqrt(2 / fan_in)` (Karras et al., 2018). A bias has no
+            fan-in, and gets `multiplier` alone.
+
+    >>> from torch.nn.utils.parametrize import register_parametrization
+    >>> layer = register_parametrization(nn.Linear(8, 4), "weight", ScaledLR(equalized=True))
+    >>> layer.parametrizations.weight[0]
+    ScaledLR(gain=0.5)
+    """
+
+    def __init__(self, multiplier: float = 1.0, *, equalized: bool = False) -> None:
+        super().__init__()
+        self.multiplier = self.gain = check_positive("multiplier", multiplier)
+        self.equalized = equalized
+
+    def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
+        self.gain = self.multiplier
+        if self.equalized and weight.ndim > 1 and weight.numel():
+            fan_in = sides(weight.shape, 0)[1]
+            if isinstance(layer, TRANSPOSED):
+                fan_in = sides(weight.shape, 1)[1] // layer.groups
+            self.gain *= math.sqrt(2 / fan_in)
+
+    def _action(self) -> float:
+        return self.gain
+
+    def _on_load(self, load: Load) -> None:
+        if self._settings_match(load):
+            load.proceed()
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight * self.gain
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        self._check_assignment(weight)
+        return weight / self.gain
+
+    def extra_repr(self) -> str:
+        return f"gain={self.gain:g}"
