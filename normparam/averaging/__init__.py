@@ -1,0 +1,1 @@
+"""Model averaging: the stack, its schedules, and what is built from it."""

@@ -1,0 +1,81 @@
+"""The weighted mean of several trained models."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from normparam._torch.layer_class import base_class
+from normparam.averaging.sources import Inventory
+from normparam.averaging.stack import stacked
+from normparam.checkpoints.mean import first_difference, is_blendable, shapes_of, shares
+from normparam.functional.matrix import working_dtype
+from normparam.spectral.fold import fold, layers_of
+
+
+def _other_layer(first: nn.Module, other: nn.Module) -> str | None:
+    kinds = {path: base_class(layer) for path, layer in layers_of(first)}
+    for path, layer in layers_of(other):
+        if (kind := base_class(layer)) is not kinds.get(path, kind):
+            return f"its {path or 'root'} is a {kind.__name__}, not a {kinds[path].__name__}"
+    return None
+
+
+def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) -> nn.Module:
+    """A new plain model, in eval mode, whose weights are the mean of those that `models` apply.
+
+    Integer and boolean buffers, and a sketch's signs, are the first model's.
+
+    Args:
+        models: of one architecture, normalized or not. They are not changed.
+        weights: one for each model; they are scaled to sum to 1. Equal by default.
+
+    >>> a, b = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.constant_(a.weight, 1.0), nn.init.constant_(b.weight, 5.0)
+    >>> soup([a, b], [3, 1]).weight.item()
+    2.0
+
+    Reference: Wortsman et al., "Model soups", 2022.
+    """
+    members = list(models) if isinstance(models, Iterable) else []
+    if not members or not all(isinstance(member, nn.Module) for member in members):
+        raise ValueError("soup needs a list of one or more models. Pass modules, not state dicts.")
+    parts = shares(weights, len(members))
+    states = [
+        {name: s.value() for s in Inventory(member, True).sources for name in (s.name, *s.aliases)}
+        for member in members
+    ]
+    for number, (member, state) in enumerate(zip(members, states, strict=True)):
+        difference = first_difference(shapes_of(states[0]), shapes_of(state))
+        if difference := difference or _other_layer(members[0], member):
+            raise ValueError(
+                f"Model {number} does not match model 0: {difference}. Use one architecture."
+            )
+    result = fold(members[0]).eval()
+    for source in Inventory(result, True).sources:
+        target = source.value()
+        for number, state in enumerate(states):
+            if not all(torch.equal(state[alias], state[source.name]) for alias in source.aliases):
+                raise ValueError(
+                    f"Model {number} does not match model 0: its {source.aliases[0]} is not tied "
+                    f"to {source.name}. Put a model without that tie first."
+                )
+        dtype = working_dtype(target.dtype) if is_blendable(target) else target.dtype
+        rows = stacked([state[source.name].to(target.device, dtype) for state in states])
+        same = (rows == rows[0]).all(0)
+        if source.exact:
+            if is_blendable(target) and not same.all():
+                warnings.warn(
+                    f"The models differ in {source.name}, which cannot be blended, so the soup "
+                    "has the first one's. Start all of them from one initialisation.",
+                    stacklevel=2,
+                )
+            continue
+        mean = torch.tensordot(rows.new_tensor(parts), rows, dims=1)
+        if not (same | mean.isfinite()).all():
+            raise ValueError(f"{source.name} is not finite in one of the models. Leave it out.")
+        target.copy_(torch.where(same, rows[0], mean))
+    return result
