@@ -1,0 +1,3 @@
+from normparam.cli import main
+
+main()

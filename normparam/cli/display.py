@@ -1,0 +1,72 @@
+"""What the command prints. Names come from files, so they are never markup or escapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+
+from normparam.checkpoints import detect, layouts
+from normparam.checkpoints.converting import Dims, dim_for
+from normparam.checkpoints.reading import UnknownChainError, read
+from normparam.functional.norms import true_norm
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with each control character spelt out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def _layer(entry: layouts.Entry, state: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": entry.name, "layout": entry.layout}
+    try:
+        reading = read(entry, state, dim_for(entry.name, None, dims))
+    except UnknownChainError:
+        return row | dict.fromkeys(("shape", "stored_estimate", "true_norm", "applied_norm"))
+    norm = true_norm(reading.raw, reading.dim, reading.conv)
+    numbers = {
+        "stored_estimate": reading.estimate or reading.sigma,
+        "true_norm": norm,
+        "applied_norm": norm / abs(reading.sigma or 1.0),
+    }
+    finite = {k: v if v is not None and math.isfinite(v) else None for k, v in numbers.items()}
+    return row | {"shape": list(reading.raw.shape)} | finite
+
+
+def describe(state: Mapping[str, Any], key: str, dims: Dims) -> dict[str, Any]:
+    """The facts that `inspect` shows, as plain data."""
+    entries = detect(state)
+    return {
+        "key": key,
+        "tensors": sum(isinstance(value, Tensor) for value in state.values()),
+        "layouts": sorted({entry.layout for entry in entries}) or ["plain"],
+        "layers": [_layer(entry, state, dims) for entry in entries],
+    }
+
+
+def show(facts: Mapping[str, Any]) -> None:
+    console = Console(highlight=False)
+    where = "" if facts["key"] == "." else f" under {facts['key']}"
+    summary = f"{facts['tensors']} tensors{where}; layout: {', '.join(facts['layouts'])}"
+    console.print(Text(printable(summary)), soft_wrap=True)
+    if not facts["layers"]:
+        return
+    mixed = len(facts["layouts"]) > 1
+    table = Table(box=None, pad_edge=False)
+    for heading in ("layer", "layout") if mixed else ("layer",):
+        table.add_column(heading, overflow="fold")
+    numbers = ("stored_estimate", "true_norm", "applied_norm")
+    for heading in numbers:
+        table.add_column(heading.replace("_", " "), justify="right", no_wrap=True)
+    for row in facts["layers"]:
+        cells = [printable(row["name"]), *([row["layout"]] if mixed else [])]
+        cells += ["-" if row[name] is None else f"{row[name]:.5g}" for name in numbers]
+        table.add_row(*map(Text, cells))
+    if not console.is_terminal:
+        console.width = 1000  # a pipe has no edge to wrap at
+    console.print(table)

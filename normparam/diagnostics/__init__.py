@@ -1,0 +1,1 @@
+"""Looking at a model: the audit, the Lipschitz bound, and their plots."""

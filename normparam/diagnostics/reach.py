@@ -1,0 +1,159 @@
+"""Everything that a model holds outside its registered tensors, and putting it all back."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import logging
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normparam._torch.modules import join
+from normparam._torch.replicas import REGISTERED
+from normparam._torch.rnn import WEIGHT_LIST
+
+_DEPTH = 8
+_OPAQUE = (type, types.ModuleType, logging.Logger, Tensor, str, bytes, int, float, type(None))
+
+
+class Route(NamedTuple):
+    """A plain attribute of a module, which replicas share with the original."""
+
+    owner: nn.Module
+    attribute: str
+    path: str
+    found: dict[int, tuple[Any, str]]
+    """What it leads to, by id, each with the path that reaches it."""
+
+
+def _contents(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, _OPAQUE):
+        return
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in list(value.items()))
+    elif isinstance(value, list | tuple | set | collections.deque):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, types.MethodType):
+        yield from (("", value.__self__), ("", value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from (("", item) for item in (value.func, *value.args, *value.keywords.values()))
+    elif isinstance(value, types.FunctionType):
+        yield from (("", default) for default in value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield "", cell.cell_contents
+    else:
+        slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ())]
+        yield from ((f".{name}", getattr(value, name, None)) for name in slots)
+        for name, item in list(getattr(value, "__dict__", {}).items()):
+            if name in REGISTERED and isinstance(item, dict):
+                yield from ((f".{key}", member) for key, member in item.items())
+            else:
+                yield f".{name}", item
+
+
+def routes_of(model: nn.Module) -> list[Route]:
+    """Each plain attribute of each module. A route ends where it meets one of the model's own."""
+    own = {id(module) for module in model.modules()}
+    routes = []
+    for path, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            internal = isinstance(module, nn.RNNBase) and attribute in WEIGHT_LIST
+            if attribute in REGISTERED or internal or attribute == "_compiled_call_impl":
+                continue
+            route = Route(module, attribute, join(path, attribute), {})
+            queue = collections.deque([(value, route.path, 0)])
+            while queue:
+                item, where, depth = queue.popleft()
+                if id(item) not in route.found:
+                    route.found[id(item)] = (item, where)
+                    if depth < _DEPTH and id(item) not in own:
+                        queue.extend((v, where + step, depth + 1) for step, v in _contents(item))
+            routes.append(route)
+    return routes
+
+
+def _same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
+
+
+def _remember_tensor(tensor: Tensor) -> Callable[[], bool]:
+    memory, values = tensor.data, tensor.detach().clone()
+
+    def restore() -> bool:
+        moved = not tensor.is_set_to(memory)
+        if moved:
+            tensor.data = memory
+        changed = not ((memory == values) | (values.isnan() & memory.isnan())).all()
+        if changed:
+            memory.copy_(values)
+        return moved or changed
+
+    return restore
+
+
+def _remember(value: Any) -> Callable[[], bool] | None:
+    """A function that puts `value` back as it is now, and says whether it had changed."""
+    if isinstance(value, Tensor):
+        dense = value.layout is torch.strided and not value.is_meta
+        return _remember_tensor(value) if dense else None
+    if isinstance(value, torch.Generator):
+        state = value.get_state()
+        return lambda: value.set_state(state) is None
+    if not isinstance(value, dict | list | set | collections.deque):
+        value = None if isinstance(value, _OPAQUE) else getattr(value, "__dict__", None)
+        if not isinstance(value, dict):
+            return None
+
+    def listing() -> list[Any]:
+        return [*value, *value.values()] if isinstance(value, dict) else list(value)
+
+    before = listing()
+
+    def restore() -> bool:
+        if _same(before, listing()):
+            return False
+        value.clear()
+        if isinstance(value, dict):
+            half = len(before) // 2
+            for key, item in zip(before[:half], before[half:], strict=True):
+                value[key] = item
+        else:
+            (value.update if isinstance(value, set) else value.extend)(before)
+        return True
+
+    return restore
+
+
+@contextlib.contextmanager
+def untouched(model: nn.Module, routes: list[Route]) -> Iterator[set[int]]:
+    """Undo whatever the block does to the model or to the random generators.
+
+    On leaving, the set holds the id of each object that had to be put back.
+    """
+    things = {key: item for route in routes for key, (item, _) in route.found.items()}
+    modules = [*model.modules(), *(item for item in things.values() if isinstance(item, nn.Module))]
+    for module in modules:
+        tables = [vars(module).get(name) for name in (*REGISTERED, *WEIGHT_LIST)]
+        own = (module, *tables, *module.parameters(False), *module.buffers(False))
+        things.update({id(item): item for item in own})
+    restorers = {key: _remember(item) for key, item in things.items()}
+    devices = {t.device.index for t in things.values() if isinstance(t, Tensor) and t.is_cuda}
+    generators = [(random.setstate, random.getstate())]
+    if numpy := sys.modules.get("numpy"):
+        generators.append((numpy.random.set_state, numpy.random.get_state()))
+    changed: set[int] = set()
+    try:
+        with torch.random.fork_rng(devices):
+            yield changed
+    finally:
+        for set_state, state in generators:
+            set_state(state)
+        changed.update(key for key, restore in restorers.items() if restore and restore())
