@@ -76,6 +76,11 @@ def overrides(base: type[nn.RNNBase]) -> dict[str, Any]:
                 nn.RNNBase.flatten_parameters(self)
             return base.forward(self, *args, **kwargs)
 
+    # RNNBase's own only copies the cached list.
+    replicate = base._replicate_for_data_parallel
+    if replicate is nn.RNNBase._replicate_for_data_parallel:
+        replicate = nn.Module._replicate_for_data_parallel
+
     return {
         "forward": forward,
         "_flat_weights": property(_flat_weights, _skip),
@@ -84,7 +89,7 @@ def overrides(base: type[nn.RNNBase]) -> dict[str, Any]:
         "flatten_parameters": _skip,
         "__setattr__": _without_weights(base.__setattr__),
         "__setstate__": _without_weights(base.__setstate__),
-        "_replicate_for_data_parallel": _without_weights(base._replicate_for_data_parallel),
+        "_replicate_for_data_parallel": replicate,
     }
 
 

@@ -46,36 +46,58 @@ def has_moved(old: Tensor, new: Tensor) -> Tensor:
     return (size < torch.inf) & ~((new - old).abs().amax(-1) <= _STILL * size)
 
 
-def _lead_with_best(image: Tensor) -> Tensor:
-    """Recombine the rows, keeping their span, so that the first is the Ritz vector.
+def _high_power(matrix: Tensor) -> Tensor:
+    """The 32768th power, up to scale: all but a projector onto the top eigenvectors.
 
-    The small eigenproblem is solved by repeated squaring, since `eigh` waits for the device.
+    Squaring stands in for `eigh`, which would make the host wait for the device.
     """
-    power = image @ image.mH
     for _ in range(5):
-        power = torch.linalg.matrix_power(tame(power), 8)
+        matrix = torch.linalg.matrix_power(tame(matrix), 8)
+    return matrix
+
+
+def _whole_image(operator: Operator, vectors: Tensor, noise: Tensor) -> Tensor:
+    """For a small operator, whose Gram matrix costs no more calls than a block does."""
+    identity = torch.eye(vectors.shape[-1], dtype=vectors.dtype, device=vectors.device)
+    gram = tame(operator.back(tame(operator.forward(identity))))
+    best = tame(vectors[..., :1, :].add(noise[0], alpha=1e-6) @ _high_power(gram))
+    return torch.cat([best, vectors[..., 1:, :] @ gram], -2)
+
+
+def _block_image(operator: Operator, vectors: Tensor) -> Tensor:
+    """The block times `A A^H`, shifted, and recombined so that the Ritz vector leads."""
+    image = tame(operator.back(tame(operator.forward(vectors))))
+    count = vectors.shape[-2]
+    if count == 1:
+        return image
+    power = _high_power(image @ vectors.mH)
     weights = power.diagonal(dim1=-2, dim2=-1).abs()
     # Start from the present leader unless it has all but vanished: then no step loses ground.
     pivot = torch.cat([weights[..., :1] * 1000, weights[..., 1:]], -1).argmax(-1, keepdim=True)
-    chosen = (torch.arange(image.shape[-2], device=image.device) == pivot).unsqueeze(-1)
+    chosen = (torch.arange(count, device=image.device) == pivot).unsqueeze(-1)
+    # Training flattens the top of the spectrum. Shifting it down by up to half doubles the gaps,
+    # and provably cannot lower the estimate; a steep spectrum has a short last row, and no shift.
+    shift = torch.linalg.vector_norm(image, dim=-1, keepdim=True).amin(-2, keepdim=True)
+    image = image - 0.5 * shift * vectors
     best = tame((power * chosen).sum(-2, keepdim=True)) @ image
-    rest = torch.where(chosen, image[..., :1, :], image)[..., 1:, :]
-    return torch.cat([best, rest], -2)
+    # The old leader takes the pivot's row, which keeps the span.
+    return torch.cat([best, torch.where(chosen, image[..., :1, :], image)[..., 1:, :]], -2)
 
 
 def step(operator: Operator, vectors: Tensor, make: Probes = probes) -> Tensor:
-    """One block iteration with Rayleigh-Ritz: two passes over the weight."""
+    """One iteration: two passes over the weight, and the rest on small matrices."""
     count, size = vectors.shape[-2:]
     vectors = vectors.nan_to_num(0.0, 0.0, 0.0)
-    image = tame(operator.back(tame(operator.forward(vectors))))
-    if count > 1:
-        image = _lead_with_best(image)
+    noise = make(count, size, vectors.dtype, vectors.device)
+    if size <= min(8 * count, 128):
+        image = _whole_image(operator, vectors, noise)
+    else:
+        image = _block_image(operator, vectors)
     # A trace of fixed noise revives null rows. The last row gets more, and so scouts for a large
     # singular value outside the block, which it finds even where the block is invariant.
-    noise = make(count, size, vectors.dtype, vectors.device)
     image = torch.nn.functional.normalize(image, dim=-1).add(noise, alpha=1e-7)
     if count > 1:
-        image[..., -1, :].add_(noise[-1], alpha=0.05)
+        image[..., -1, :].add_(noise[-1], alpha=0.02)
     fresh: Tensor = torch.linalg.qr(image.mT).Q.mT
     # Steady signs keep the vectors meaningful when a third-party EMA averages the buffer.
     flipped = (fresh * vectors.conj()).sum(-1, keepdim=True).real < 0

@@ -68,7 +68,8 @@ def _matches(rule: Rule, candidate: _Candidate, including: bool) -> bool:
     strict = including and not candidate.known
     lineage = candidate.lineage[-1:] if strict else candidate.lineage
     if isinstance(rule, str):
-        spelt = not strict or rule.rpartition(".")[2].strip("*") != ""
+        # A trailing wildcard alone does not name an unknown layer's tensor.
+        spelt = not strict or fnmatchcase(candidate.name, rule.rpartition(".")[2].rstrip("*"))
         if spelt and fnmatchcase(candidate.path, rule):
             return True
         found = any(fnmatchcase(each, rule) for each, _ in lineage)

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy beside torch and other libraries. Run `make bench`."""

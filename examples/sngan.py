@@ -1,0 +1,168 @@
+"""A class-conditional hinge-loss SN-GAN on MNIST digits, with an averaged generator.
+
+python examples/sngan.py [--compile]
+torchrun --nproc-per-node 2 examples/sngan.py
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import digits
+import torch
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from normparam import ModelAverage, apply_spectral_norm, fold, schedules
+
+NOISE = 48
+WIDTHS = (0.02, 0.05, 0.10)
+
+
+class Generator(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.label = nn.Embedding(10, 32)
+        self.net = nn.Sequential(
+            *(nn.Linear(NOISE + 32, 256, bias=False), nn.BatchNorm1d(256), nn.ReLU()),
+            *(nn.Linear(256, 48 * 7 * 7, bias=False), nn.Unflatten(1, (48, 7, 7))),
+            *(nn.BatchNorm2d(48), nn.ReLU()),
+            *(nn.ConvTranspose2d(48, 24, 4, 2, 1, bias=False), nn.BatchNorm2d(24), nn.ReLU()),
+            *(nn.ConvTranspose2d(24, 1, 4, 2, 1), nn.Tanh()),
+        )
+
+    def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
+        return self.net(torch.cat([noise, self.label(labels)], 1))
+
+
+class Discriminator(nn.Module):
+    """With a projection onto the label's embedding (Miyato and Koyama, 2018)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = nn.Sequential(
+            *(nn.Conv2d(1, 24, 4, 2, 1), nn.LeakyReLU(0.1)),
+            *(nn.Conv2d(24, 48, 4, 2, 1), nn.LeakyReLU(0.1)),
+            *(nn.Conv2d(48, 96, 3, 2, 1), nn.LeakyReLU(0.1)),
+            nn.Flatten(),
+        )
+        self.score = nn.Linear(96 * 4 * 4, 1)
+        self.label = nn.Embedding(10, 96 * 4 * 4)
+        nn.init.normal_(self.label.weight, std=0.02)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        features = self.net(images)
+        return self.score(features)[:, 0] + (self.label(labels) * features).sum(1)
+
+
+def adam(model: nn.Module) -> torch.optim.Adam:
+    return torch.optim.Adam(model.parameters(), 1e-3, betas=(0.5, 0.99), fused=True)
+
+
+def train(
+    generator: nn.Module,
+    discriminator: nn.Module,
+    steps: int,
+    batch: int = 64,
+    average: ModelAverage | None = None,
+) -> Iterator[int]:
+    """An ordinary GAN loop: nothing in it knows of the norm. Yields after each step."""
+    images, labels = digits.load()
+    g_optimizer, d_optimizer = adam(generator), adam(discriminator)
+    if average is not None:
+        average.attach(g_optimizer)
+    for step in range(steps):
+        chosen = torch.randint(len(images), (batch,))
+        real, label = 2 * images[chosen] - 1, labels[chosen]
+        fake = generator(torch.randn(batch, NOISE), label)
+        scores = discriminator(torch.cat([real, fake.detach()]), label.repeat(2))
+        d_optimizer.zero_grad()
+        ((1 - scores[:batch]).relu().mean() + (1 + scores[batch:]).relu().mean()).backward()
+        d_optimizer.step()
+        g_optimizer.zero_grad()
+        (-discriminator(fake, label).mean()).backward()
+        g_optimizer.step()
+        yield step
+
+
+def true_norms(discriminator: nn.Module) -> dict[str, float]:
+    weights = fold(discriminator).named_parameters()
+    return {name: digits.true_norm(weight) for name, weight in weights if weight.ndim > 1}
+
+
+def draw_samples(average: ModelAverage, path: Path) -> None:
+    """The live generator beside each average, on the same noise; a row for each digit."""
+    average.recalibrate_batch_norm(
+        lambda: (torch.randn(128, NOISE), torch.randint(10, (128,))), progress=False
+    )
+    inputs = torch.randn(60, NOISE), torch.arange(10).repeat_interleave(6)
+    with torch.no_grad():
+        sheets = [fold(average.module).eval()(*inputs), *average.ensemble(*inputs)]
+    figure = Figure((9, 4), dpi=110, layout="constrained")
+    titles = ["live", *(f"averaged, width {width}" for width in WIDTHS)]
+    for axes, sheet, title in zip(figure.subplots(1, len(sheets)), sheets, titles, strict=True):
+        axes.imshow(sheet.view(10, 6, 28, 28).transpose(1, 2).reshape(280, 168), cmap="gray")
+        axes.set_title(title, fontsize=10)
+        axes.set_axis_off()
+    figure.savefig(path)
+
+
+def draw_norms(history: dict[int, dict[str, float]], path: Path) -> None:
+    figure = Figure((8, 3.5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for name in history[0]:
+        axes.plot(list(history), [norms[name] for norms in history.values()], label=name, lw=1)
+    axes.set(xlabel="step", ylabel="true norm (float64 SVD)", title="Discriminator layers")
+    axes.ticklabel_format(useOffset=False)
+    axes.legend(fontsize=8)
+    figure.savefig(path)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--compile", action="store_true", help="run the compiled loop")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="where the pictures go")
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+    torch.manual_seed(rank)
+    generator, discriminator = Generator(), Discriminator()
+    apply_spectral_norm(discriminator)
+    models: list[nn.Module] = [generator, discriminator]
+    if ranks > 1:
+        dist.init_process_group("gloo")
+        models = [nn.parallel.DistributedDataParallel(model) for model in models]
+    if args.compile:
+        models = [torch.compile(model, fullgraph=ranks == 1) for model in models]
+    average = ModelAverage(generator, [schedules.power_function(w) for w in WIDTHS], 0)
+
+    history = {}
+    run = train(*models, args.steps, max(2, 64 // ranks), average)
+    for step in tqdm(run, "Training", args.steps, disable=rank > 0):
+        if step % 20 == 0 and rank == 0:
+            history[step] = true_norms(discriminator)
+    if ranks > 1:
+        dist.barrier()
+        dist.destroy_process_group()
+    if rank == 0:
+        args.out.mkdir(parents=True, exist_ok=True)
+        draw_samples(average, args.out / "samples.png")
+        draw_norms(history, args.out / "norms.png")
+        worst = [max(norms.values()) for norms in history.values()]
+        print(
+            f"The discriminator's worst true norm: median {statistics.median(worst):.5f}, "
+            f"peak {max(worst):.5f}\nWrote {args.out / 'samples.png'} and {args.out / 'norms.png'}"
+        )
+
+
+if __name__ == "__main__":
+    main()
