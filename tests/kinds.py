@@ -37,5 +37,5 @@ def fit(model, run=None, steps=5, step=None):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for number in range(steps):
         optimizer.zero_grad()
-        objective((run or model)(images(number))).backward()
+        objective((model if run is None else run)(images(number))).backward()
         optimizer.step() if step is None else step(optimizer)

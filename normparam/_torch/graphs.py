@@ -45,6 +45,7 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def layer_path(node: fx.Node) -> str:
-    """The dotted name of the module whose forward made this node."""
+    """The dotted name and the class of the module whose forward made this node."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    return str(stack[-1][0]) if stack else ""
+    path, kind = stack[-1] if stack else ("", "Module")
+    return f"{path or 'the model'} ({str(kind).rpartition('.')[2]})"

@@ -13,19 +13,27 @@ CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
+def _scripted(table: Any) -> dict[str, Any]:
+    """A scripted module's table, which lives in C++, as a dict."""
+    return dict(table.items())
+
+
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """The live table of the module's own parameters. A value may be None."""
-    return module._parameters
+    table = module._parameters
+    return table if isinstance(table, dict) else _scripted(table)
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """The live table of the module's own buffers. A value may be None."""
-    return module._buffers
+    table = module._buffers
+    return table if isinstance(table, dict) else _scripted(table)
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The live table of the module's children. A value may be None."""
-    return module._modules
+    table = module._modules
+    return table if isinstance(table, dict) else _scripted(table)
 
 
 def pre_hooks_of(module: nn.Module) -> dict[int, Any]:

@@ -240,7 +240,7 @@ class ModelAverage(Hooked):
         swapping.make_live(self._tracker, self.module, self._index(index))
 
     def get_extra_state(self) -> Tensor:
-        return saving.encode_clock(self._tracker.clock)
+        return saving.encode_clock(self._tracker.clock, self._tracker.stack.count)
 
     def set_extra_state(self, state: Any) -> None:
         """The clock is loaded along with the stack."""

@@ -35,8 +35,8 @@ class KeyPath:
         return self
 
 
-def encode_clock(clock: Clock) -> Tensor:
-    return torch.tensor([native.VERSION, *clock[1:]], device="cpu")
+def encode_clock(clock: Clock, count: int) -> Tensor:
+    return torch.tensor([native.VERSION, count, *clock[1:]], device="cpu")
 
 
 def save(tracker: Tracker, state: dict[str, Any], prefix: str) -> None:
@@ -89,8 +89,8 @@ def _as_rows(tracker: Tracker, model: nn.Module, average: Mapping[str, Any]) -> 
     }
 
 
-def _translate(tracker: Tracker, model: nn.Module, load: Load) -> bool:
-    """Rewrite another averager's keys as ours, and return whether there were any."""
+def _translate(tracker: Tracker, model: nn.Module, load: Load) -> None:
+    """Rewrite another averager's keys as ours."""
     state, prefix = load.state, load.prefix
     found = [
         keys
@@ -98,7 +98,7 @@ def _translate(tracker: Tracker, model: nn.Module, load: Load) -> bool:
         if prefix + keys[0] in state and any(key.startswith(prefix + keys[1]) for key in state)
     ]
     if not found:
-        return False
+        return
     counter, average_prefix, live_prefix = found[0]
     rows = _as_rows(tracker, model, _take(state, prefix + average_prefix))
     live = _take(state, prefix + live_prefix) if live_prefix else {}
@@ -114,15 +114,16 @@ def _translate(tracker: Tracker, model: nn.Module, load: Load) -> bool:
     state.update({f"{prefix}module.{k}": v for k, v in (live or model.state_dict()).items()})
     state.update({f"{prefix}{STACK}.{name}": value for name, value in rows.items()})
     state[prefix + COUNTER] = torch.tensor(count)
-    state[prefix + EXTRA_STATE_KEY] = encode_clock(Clock(count, count, started=1))
-    return True
+    state[prefix + EXTRA_STATE_KEY] = encode_clock(
+        Clock(count, count, started=1), tracker.stack.count
+    )
 
 
 def load_into(tracker: Tracker, model: nn.Module, load: Load) -> None:
     """Load the stack and the clock, all or nothing, and leave the live model's keys for torch."""
     tracker.require_live()
     tracker.follow(model)
-    foreign = _translate(tracker, model, load)
+    _translate(tracker, model, load)
     state, prefix, count = load.state, load.prefix, tracker.stack.count
     for key, value in _take(state, f"{prefix}module.").items():
         state[f"{prefix}module.{resolve(model, key).key}"] = value
@@ -135,13 +136,12 @@ def load_into(tracker: Tracker, model: nn.Module, load: Load) -> None:
             load.missing.append(key)
             continue
         rows = local(given.pop(source.name).detach())
-        once = foreign or tracker.stack.policies[at] != "average" or source.is_parameter
-        if rows.shape[1:] == own.shape[1:] and rows.shape[:1] in ((count,), (1,) * once):
+        if rows.shape[1:] == own.shape[1:] and rows.shape[:1] in ((count,), (1,)):
             changes[at] = rows.to(own)
         else:
             errors.append(
-                f"{key} has shape {tuple(rows.shape)}, not {(count, *own.shape[1:])}. The first "
-                "axis is the schedule: build the ModelAverage as it was saved."
+                f"{key} has shape {tuple(rows.shape)}, not {(count, *own.shape[1:])}. "
+                "Build the model as it was saved."
             )
     load.unexpected.extend(f"{prefix}{STACK}.{name}" for name in given)
     updates, rest = state.pop(prefix + COUNTER, None), state.get(prefix + EXTRA_STATE_KEY)
@@ -150,8 +150,11 @@ def load_into(tracker: Tracker, model: nn.Module, load: Load) -> None:
     clock = tracker.clock
     if rest is not None:
         native.check_version(int(rest[0]), prefix + EXTRA_STATE_KEY)
+        if int(rest[1]) != count:
+            fix = "Give ModelAverage as many schedules as it was saved with."
+            errors = [f"The checkpoint has {int(rest[1])} averages, not {count}. {fix}"]
     if updates is not None:
-        fields = (int(updates), 0, 0, 1) if rest is None else map(int, rest[1:].tolist())
+        fields = (int(updates), 0, 0, 1) if rest is None else map(int, rest[2:].tolist())
         clock = Clock(int(updates), *fields)
     load.errors.extend(errors[:1])
     if not errors:

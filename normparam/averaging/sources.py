@@ -81,10 +81,6 @@ def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, dict[str
                 yield name, table
 
 
-def _outline(tables: list[dict[Any, Any]]) -> list[int]:
-    return list(map(len, tables))
-
-
 class Inventory:
     """The sources of one model, with enough of its structure to notice when that changes."""
 
@@ -100,7 +96,9 @@ class Inventory:
                         f"{source.name} has no values yet. Initialise the model (run a lazy one "
                         "once; materialise a meta one) before averaging it."
                     )
-                source.is_parameter = isinstance(raw, nn.Parameter) or table is parameters_of(layer)
+                source.is_parameter = isinstance(raw, nn.Parameter) or attribute in parameters_of(
+                    layer
+                )
                 marked = attribute in getattr(layer, "never_average", ())
                 source.exact = marked or not is_blendable(raw)
                 first = found.setdefault(
@@ -120,7 +118,12 @@ class Inventory:
         self._tables: list[dict[Any, Any]] = [
             read(module) for module in modules for read in readers
         ]
-        self._sizes = _outline(self._tables)
+        self._sizes = list(map(len, self._tables))
+        self._weights = [parameters_of(module) for module in modules if parameters_of(module)]
+        self._identities = self._parameter_ids()
+
+    def _parameter_ids(self) -> list[int]:
+        return [id(parameter) for table in self._weights for parameter in table.values()]
 
     def arrange(self, sources: list[Source]) -> None:
         """Set the order in which the sources are read."""
@@ -132,7 +135,8 @@ class Inventory:
         """Whether the model still has the layers, tensors and ties that it had."""
         return (
             self._families == self._children
-            and _outline(self._tables) == self._sizes
+            and list(map(len, self._tables)) == self._sizes
+            and self._parameter_ids() == self._identities
             and all(table.get(name) is first.raw() for table, name, first in self._ties)
         )
 

@@ -101,7 +101,7 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
             except NoBoundError:
                 raise ValueError(
                     f"No finite Lipschitz bound is known for {graphs.operation_name(node)}, as it "
-                    f"is used in {graphs.layer_path(node) or 'the model'}. Replace it, or bound "
+                    f"is used in {graphs.layer_path(node)}. Replace it, or bound "
                     "the parts on either side of it."
                 ) from None
     results = [values[node] for node in outputs if isinstance(node, fx.Node)]

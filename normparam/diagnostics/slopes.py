@@ -212,12 +212,13 @@ def _extreme(call: Call) -> float:
 _SLOPES: dict[str, float | Callable[[dict[str, Any]], float]] = {
     **dict.fromkeys(
         "relu relu6 tanh hardtanh abs neg sin cos clamp clamp_min clamp_max log_sigmoid "  # noqa: SIM905
-        "log_sigmoid_forward softshrink amax amin sort topk view reshape _unsafe_view flatten "
+        "log_sigmoid_forward amax amin sort topk reshape _unsafe_view flatten "
         "unflatten squeeze unsqueeze permute transpose t clone alias detach contiguous to _to_copy "
         "slice select narrow split split_with_sizes chunk unbind flip roll pixel_shuffle "
         "pixel_unshuffle channel_shuffle".split(),
         1.0,
     ),
+    "view": lambda args: math.inf if "dtype" in args else 1.0,
     "sigmoid": 0.25,
     "hardsigmoid": 1 / 6,
     "hardswish": 1.5,

@@ -33,7 +33,7 @@ def longest(candidates: Tensor, unit: Tensor) -> Sigma:
     lengths = torch.linalg.vector_norm(candidates.detach(), dim=1)
     # Not `maximum`: at a tie that would blend two gradients, of which only one is a norm's.
     best = torch.where(lengths[1] > lengths[0], candidates[1], candidates[0])
-    null = lengths.amax() < 1e-12
+    null = lengths.amax(0) < 1e-12
     size = torch.linalg.vector_norm(torch.where(null, 1.0, best))
     return Sigma(torch.where(null, 0.0, size), unit)
 

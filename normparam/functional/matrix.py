@@ -75,7 +75,7 @@ def peak_of(tensor: Tensor) -> Tensor:
 
     It is 1 for a tensor so near zero that its reciprocal could overflow.
     """
-    peak = tensor.detach().abs().amax()
+    peak = tensor.detach().abs().amax(tuple(range(tensor.ndim)))
     return torch.where(peak < torch.finfo(peak.dtype).tiny * 4096, 1.0, peak)
 
 

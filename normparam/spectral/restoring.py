@@ -11,6 +11,7 @@ from normparam._torch.modules import Load, buffers_of
 from normparam._torch.stock_norms import VECTOR_KEYS
 from normparam._torch.wrappers import whole
 from normparam.checkpoints.reading import from_vectors, warn_if_far
+from normparam.functional.iteration import State
 from normparam.functional.matrix import probes, real_dtype, working_dtype
 from normparam.spectral import triggers
 from normparam.spectral.adoption import HANDOVER_KEY, Handover
@@ -78,6 +79,8 @@ def restore(link: Stateful, load: Load) -> None:
     for field, value in own.items():  # `assign=True` takes a 16-bit checkpoint's dtype
         wanted = real_dtype if field in ("target", "correction") else working_dtype
         own[field] = value.to(wanted(weight.dtype))
-    if key not in state:
-        link._refit()
+    # After a partial load the weight and its state may be from different models.
+    chain = prefix[:-1].rpartition(".")[0] + "."
+    if any(missing.startswith(chain) for missing in load.missing):
+        link._refit(always=any(prefix + field in state for field in State._fields))
     return None

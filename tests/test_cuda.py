@@ -1,0 +1,126 @@
+"""What only a GPU can show. Warnings are errors, so cuDNN's flatten warning fails a test."""
+
+import contextlib
+import copy
+import math
+
+import pytest
+import torch
+from kinds import KINDS, build, fit, images, objective
+from oracles import assert_same_layers, mlp, normed, sigma, worst
+from torch import nn
+
+from normparam import ModelAverage, advance, fold
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.filterwarnings("ignore:.*(cuBLAS|prototype feature|TensorFloat32)"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@contextlib.contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("make", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("move_first", [False, True])
+def test_cudnn_rnn(make, move_first):
+    rnn = make(4, 32, 2, bidirectional=True)
+    rnn = normed(rnn.cuda() if move_first else rnn, "weight_hh_l0").cuda()
+    addresses, x = [p.data_ptr() for p in rnn.parameters()], torch.randn(6, 3, 4, device="cuda")
+    optimizer = torch.optim.Adam(rnn.parameters())
+    for _ in range(5):
+        optimizer.zero_grad()
+        rnn.flatten_parameters()
+        objective(rnn(x)[0]).backward()
+        optimizer.step()
+    assert [p.data_ptr() for p in rnn.parameters()] == addresses
+    assert sigma(rnn.weight_hh_l0) == pytest.approx(1, abs=1e-3)
+    torch.testing.assert_close(fold(rnn)(x)[0], rnn(x)[0])
+    torch.testing.assert_close(
+        copy.deepcopy(rnn).cpu()(x.cpu())[0], rnn(x)[0].cpu(), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_data_parallel_matches_the_cpu(kind):
+    expected, model = build(kind), build(kind).cuda()
+    parallel = nn.DataParallel(model, [0, torch.cuda.device_count() - 1])
+    fit(expected)
+    fit(model, lambda x: parallel(x.cuda()))
+    assert_same_layers(model.cpu(), expected, atol=1e-4)
+
+
+def test_autocast_with_a_scaler_and_a_fused_optimizer():
+    model = mlp(80).cuda()
+    optimizer, scaler = (
+        torch.optim.Adam(model.parameters(), fused=True),
+        torch.amp.GradScaler(init_scale=8),
+    )
+    average = ModelAverage(model, 0.5, 0)
+    average.attach(optimizer)
+    for factor in (1, math.inf, 1):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = objective(model(torch.randn(8, 10, device="cuda")))
+        scaler.scale(loss * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert average.num_updates_tracked == 2
+    assert worst(model) < 1.001
+
+
+def test_a_captured_forward_sees_later_weights_and_state():
+    model, x = mlp(80).cuda(), torch.randn(8, 10, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            output = model(x)
+        for parameter in model.parameters():
+            parameter.normal_()
+        advance(model, converge=True)
+        graph.replay()
+        torch.testing.assert_close(output, model(x))
+
+
+def test_training_with_cuda_graphs():
+    expected, model = build("power"), build("power").cuda()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    fit(expected)
+    fit(model, lambda x: compiled(x.cuda()))
+    assert_same_layers(model.cpu(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_host_sync_in_forward_advance_or_update(kind):
+    model, x = build(kind).cuda(), images(0).cuda()
+    optimizer, average = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        ModelAverage(model, [0.5, 0.9], 0),
+    )
+    average.attach(optimizer)
+    for guard in (contextlib.nullcontext, no_host_sync, no_host_sync):
+        with guard():
+            objective(model(x)).backward()
+            optimizer.step()
+    assert average.num_updates_tracked == 3
+
+
+def test_the_stack_can_stay_on_the_cpu():
+    model = mlp().cuda()
+    average = ModelAverage(model, [0.5, 0.9], 0, device="cpu")
+    average.update_average()
+    assert all(v.is_cpu for k, v in average.state_dict().items() if k.startswith("averages."))
+    assert average.averaged_model[0].weight.is_cuda

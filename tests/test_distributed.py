@@ -1,0 +1,293 @@
+"""Two real ranks agree with each other, and with one process that sees the whole batch."""
+
+import math
+from unittest import mock
+
+import kinds
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from oracles import assert_same, assert_same_layers, link, raw, sigma
+from ranks import Ranks
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from normparam import (
+    ModelAverage,
+    advance,
+    apply_spectral_norm,
+    fold,
+    posthoc,
+    schedules,
+    spectral_norm,
+)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pool = Ranks(tmp_path_factory)
+    yield pool
+    pool.stop()
+
+
+def uneven(seed=0, **options):
+    """Wide, tall, transposed and one-row weights, none of which splits evenly."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        *(nn.Conv2d(2, 3, 3, padding=1), nn.Tanh(), nn.ConvTranspose2d(3, 5, 1), nn.Flatten()),
+        *(nn.Linear(125, 71), nn.Tanh(), nn.Linear(71, 231), nn.Tanh(), nn.Linear(231, 1)),
+    )
+    apply_spectral_norm(model, **options)
+    return model
+
+
+LAYERS = (0, 2, 4, 6, 8)
+
+
+def shard(model, **options):
+    options["mesh"] = init_device_mesh("cpu", (2,))
+    for index in (0, 4):
+        fully_shard(model[index], **options)
+    return fully_shard(model, **options)
+
+
+def fit(model, rank=None, optimizer=None, average=None, steps=range(6)):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.02)
+    handle = average and average.attach(optimizer)
+    for step in steps:
+        x = kinds.images(step)
+        optimizer.zero_grad()
+        first, second = (x if rank is None else x.chunk(2)[rank]).chunk(2)
+        (kinds.objective(model(first).float()) + kinds.objective(model(second).float())).backward()
+        optimizer.step()
+    if handle:
+        handle.remove()
+
+
+def full(state):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
+
+
+def assert_ranks_agree(state):
+    both = [None, None]
+    dist.all_gather_object(both, state)
+    assert_same(*both)
+
+
+def gathered(model, **options):
+    twin = uneven(99, **options)
+    twin.load_state_dict(full(model.state_dict()))
+    assert_ranks_agree(twin.state_dict())
+    return twin
+
+
+def _ddp(rank, kind, compiled):
+    expected, model = kinds.build(kind), kinds.build(kind, seed=rank)
+    wrapped = DDP(model)
+    fit(expected)
+    fit(torch.compile(wrapped) if compiled else wrapped, rank)
+    assert_same_layers(model, expected)
+    assert_ranks_agree(model.state_dict())
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_ddp(ranks, kind):
+    ranks.run(_ddp, kind, False)
+
+
+def test_compile_under_ddp(ranks):
+    ranks.run(_ddp, "power", True)
+
+
+def _zero(rank):
+    expected, model = uneven(), uneven(rank)
+    wrapped = DDP(model)
+    fit(expected)
+    fit(wrapped, rank, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.02))
+    assert_same_layers(model, expected)
+    assert_ranks_agree(model.state_dict())
+
+
+def test_zero_redundancy(ranks):
+    ranks.run(_zero)
+
+
+def _fsdp(rank, options):
+    expected, model = uneven(**options), shard(uneven(**options))
+    fit(expected)
+    with mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError("gathered")):
+        fit(model, rank)
+    assert_same_layers(gathered(model, **options), expected)
+    torch.testing.assert_close(model[4].weight.full_tensor(), expected[4].weight)
+    if rank == 0:
+        model.eval()
+    with pytest.raises(ValueError, match="averaged_state_dict"):
+        fold(model)
+    with pytest.raises(ValueError, match="before calling fully_shard"):
+        spectral_norm(model[0], "bias")
+
+
+@pytest.mark.parametrize("options", [{}, {"learnable": True}, {"method": "certified"}])
+def test_fsdp_never_gathers_a_weight_to_advance(ranks, options):
+    ranks.run(_fsdp, options)
+
+
+def _fsdp_other_placements(rank):
+    options = {"conv": "operator", "method": "power", "example_input": kinds.images(0)}
+    expected, model = uneven(**options), uneven(**options)
+    shard(model, shard_placement_fn=lambda p: Shard(1) if p.ndim > 1 and p.shape[1] == 2 else None)
+    fit(expected)
+    fit(model, rank)
+    assert_same_layers(gathered(model, **options), expected)
+
+
+def test_fsdp_with_operator_norms_and_another_axis(ranks):
+    ranks.run(_fsdp_other_placements)
+
+
+def _fsdp_bfloat16(rank):
+    model = shard(uneven(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    fit(model, rank, torch.optim.Adam(model.parameters(), 1e-3), steps=range(20))
+    assert link(model[4]).vectors.dtype == torch.float32
+    twin = gathered(model)
+    assert [sigma(twin[at].weight, int(at == 2)) for at in LAYERS] == pytest.approx(
+        [1] * 5, abs=5e-3
+    )
+
+
+def test_fsdp_with_a_bfloat16_policy(ranks):
+    ranks.run(_fsdp_bfloat16)
+
+
+def _fsdp_from_meta(rank):
+    with torch.device("meta"):
+        model = uneven(target=2.0)
+    shard(model).to_empty(device="cpu")
+    torch.manual_seed(rank)
+    for module in model.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    twin = gathered(model)
+    assert [sigma(twin[at].weight, int(at == 2)) for at in LAYERS] == pytest.approx(
+        [2] * 5, abs=2e-4
+    )
+    fit(twin)
+    fit(model, rank)
+    assert_same_layers(gathered(model), twin)
+    raw(model[6]).to_local().data.normal_()
+    advance(model, converge=True)
+    assert sigma(model[6].weight.full_tensor()) == pytest.approx(2, abs=2e-4)
+
+
+def test_fsdp_from_the_meta_device(ranks):
+    ranks.run(_fsdp_from_meta)
+
+
+BETAS = [0.5, schedules.equal()]
+
+
+def reference_average(steps=range(6), **options):
+    average = ModelAverage(uneven(), BETAS, 1, **options)
+    fit(average, average=average, steps=steps)
+    return average
+
+
+def _ddp_average(rank, inside):
+    model = uneven()
+    average = ModelAverage(DDP(model) if inside else model, BETAS, 1)
+    fit(average if inside else DDP(average), rank, average=average)
+    expected = reference_average()
+    torch.testing.assert_close(average.averaged_state_dict(1), expected.averaged_state_dict(1))
+    assert type(average.averaged_model) is nn.Sequential
+    expected.load_state_dict(average.state_dict())
+    average.load_state_dict(expected.state_dict())
+    assert_ranks_agree(average.state_dict())
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_averaging_with_ddp(ranks, inside):
+    ranks.run(_ddp_average, inside)
+
+
+def _fsdp_average(rank, folded):
+    model, x = shard(uneven()), kinds.images(9)
+    with torch.no_grad():
+        model(x)
+    average = ModelAverage(model, BETAS, 1, folded)
+    with mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError("gathered")):
+        fit(average, rank, average=average)
+    expected = reference_average(remove_wn_wrapper=folded)
+    twin = fold(uneven()) if folded else uneven()
+    twin.load_state_dict(full(average.averaged_state_dict(1)))
+    torch.testing.assert_close(twin(x), expected.averaged_models[1](x))
+    before = {key: value.clone() for key, value in full(average.state_dict()).items()}
+    with average.swapped(1), torch.no_grad():
+        torch.testing.assert_close(model(x), twin(x))
+    assert_same(full(average.state_dict()), before)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected(x))
+    model.reshard()
+    if rank == 1:
+        model[4].bias.to_local().data[0] = math.nan
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        average.update_average()
+    assert average.num_updates_tracked == 6
+    average.copy_t2s(1)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), twin(x))
+
+
+@pytest.mark.parametrize("folded", [True, False])
+def test_averaging_shards(ranks, folded):
+    ranks.run(_fsdp_average, folded)
+
+
+def _fsdp_batch_norm_and_snapshots(rank, folder):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(*uneven()[:5], nn.BatchNorm1d(71))
+
+    averages = [ModelAverage(m, schedules.power_function(0.1), 0) for m in (make(), shard(make()))]
+    for average in averages:
+        fit(average, average=average)
+        average.recalibrate_batch_norm([kinds.images(7), kinds.images(8)], progress=False)
+    posthoc.save_snapshot(averages[1], folder)
+    dist.barrier()
+    torch.testing.assert_close(posthoc.reconstruct(folder, 0.1), averages[0].averaged_state_dict())
+
+
+def test_recalibrating_and_snapshotting_shards(ranks, tmp_path):
+    ranks.run(_fsdp_batch_norm_and_snapshots, tmp_path)
+
+
+def resume(average, folder):
+    state = get_model_state_dict(average)
+    dcp.load(state, checkpoint_id=folder)
+    set_model_state_dict(average, state)
+
+
+def _save_and_resume(rank, folder):
+    first, second = (ModelAverage(shard(uneven(seed)), BETAS, 1) for seed in (0, 1))
+    fit(first, rank, average=first, steps=range(3))
+    dcp.save(get_model_state_dict(first), checkpoint_id=folder)
+    resume(second, folder)
+    for average in (first, second):
+        fit(average, rank, average=average, steps=range(3, 6))
+    assert_same(full(second.state_dict()), full(first.state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_saved_on_two_ranks_resumes_on_two_and_on_one(ranks, tmp_path):
+    ranks.run(_save_and_resume, tmp_path)
+    average, expected = ModelAverage(uneven(1), BETAS, 1), reference_average()
+    resume(average, tmp_path)
+    fit(average, average=average, steps=range(3, 6))
+    assert average.num_updates_tracked == 6
+    assert_same_layers(average.module, expected.module)
+    torch.testing.assert_close(average.averaged_state_dict(1), expected.averaged_state_dict(1))
