@@ -57,7 +57,7 @@ def prefixed(state, outer="", inner=""):
 
 
 def from_cuda(state, path):
-    with mock.patch("torch.serialization.location_tag", lambda _: "cuda:3"):
+    with mock.patch("torch.serialization.location_tag", return_value="cuda:3"):
         torch.save(state, path)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.func import functional_call, stack_module_state
 from torch.utils.checkpoint import checkpoint
 
-from normparam import ModelAverage, fold
+from normparam import ModelAverage, advance, apply_spectral_norm, fold
 from normparam.functional import advance_buffers
 
 
@@ -195,7 +195,6 @@ def test_advance_buffers_follows_chains_and_ties():
     model.append(nn.Linear(10, 24))
     model[5].weight = raw(model[0])
     nn.utils.parametrizations.weight_norm(model[2])
-    from normparam import advance, apply_spectral_norm
 
     apply_spectral_norm(model, include=["2", "5"])
     params = {
@@ -220,6 +219,7 @@ def test_the_functorch_names():
     outputs = functorch.vmap(run, (0, 0, None))(params, buffers, x)
     torch.testing.assert_close(outputs, torch.stack([model(x) for model in models]))
     layer = models[0][0]
+    advance(layer, converge=True)
     run, params, buffers = functorch.make_functional_with_buffers(layer)
     ours = functorch.grad(lambda p: run(p, buffers, x).square().sum())(params)
     loss = nn.functional.linear(x, by_svd(raw(layer)), layer.bias).square().sum()

@@ -1,5 +1,6 @@
 """Singular-value bounds over shapes, axes, dtypes, scales and spectra, against float64 SVD."""
 
+import itertools
 import math
 
 import pytest
@@ -110,7 +111,7 @@ def test_a_step_never_lowers_the_estimate(case, block_size):
         state = power_step(weight, state, dim=dim)
         torch.testing.assert_close(state @ state.mH, torch.eye(len(state), dtype=state.dtype))
     noise = 1e-10 + 16 * torch.finfo(weight.dtype).eps
-    assert all(new <= old * (1 + noise) for old, new in zip(excess, excess[1:], strict=False))
+    assert all(new <= old * (1 + noise) for old, new in itertools.pairwise(excess))
 
 
 @given(weights(extreme=False, dtypes=DTYPES[1:]), st.sampled_from([-66, -7, 9, 66]))

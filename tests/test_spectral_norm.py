@@ -72,15 +72,36 @@ def test_linear_outputs_and_gradients_match_svd(shape, outputs, bias):
     torch.testing.assert_close(*grads)
 
 
-def test_linear_second_derivatives_with_the_layer_applied_twice():
-    layer = normed(nn.Linear(4, 4).double())
+@pytest.mark.parametrize("size", [3, 9], ids=["input scaled", "kernel scaled"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolution_outputs_and_gradients_match_svd(size, layout):
+    layer = nn.Conv2d(4, 12, 3, padding=1, groups=2, padding_mode="reflect").double()
+    layer = normed(layer.to(memory_format=layout))
+    x = torch.randn(2, 4, size, size, dtype=torch.float64, requires_grad=True)
+    padded = nn.functional.pad(x, [1] * 4, "reflect")
+    outputs = layer(x), nn.functional.conv2d(padded, by_svd(raw(layer)), layer.bias, groups=2)
+    torch.testing.assert_close(*outputs)
+    grads = [torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in outputs]
+    torch.testing.assert_close(*grads)
+
+
+def test_a_large_linear_layers_gradient_matches_svd():
+    layer, x = normed(nn.Linear(180, 400).double()), torch.randn(3, 180).double().requires_grad_()
+    outputs = layer(x), nn.functional.linear(x, by_svd(raw(layer)), layer.bias)
+    grads = [torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in outputs]
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(4, 4), lambda: nn.Conv1d(2, 2, 3, padding=1)])
+def test_second_derivatives_with_the_layer_applied_twice(make):
+    layer = normed(make().double())
 
     def twice(x, weight):
         swapped = {"parametrizations.weight.original": weight}
         once = torch.func.functional_call(layer, swapped, x).tanh()
         return torch.func.functional_call(layer, swapped, once)
 
-    inputs = (torch.randn(1, 4).double().requires_grad_(), raw(layer).detach().requires_grad_())
+    inputs = (torch.randn(2, 4).double().requires_grad_(), raw(layer).detach().requires_grad_())
     assert torch.autograd.gradcheck(twice, inputs, check_batched_grad=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(twice, inputs)
     first = torch.autograd.grad(twice(*inputs).sum(), inputs, create_graph=True)

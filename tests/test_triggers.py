@@ -69,6 +69,18 @@ def test_one_optimizer_step_is_one_advance(make, iterations):
     torch.testing.assert_close(link(model[2]).vectors, expected, atol=1e-4, rtol=0)
 
 
+def test_layers_of_many_shapes_advance_together_as_they_would_alone():
+    shapes = [(70, 90), (70, 90), (300, 200), (9, 30), (50, 20), (900, 40), (1, 5), (3, 3)]
+    layers = nn.ModuleList(nn.Linear(*shape) for shape in shapes)
+    apply_spectral_norm(layers)
+    expected = [link(layers[0]).vectors.clone()]  # this one does not move
+    for layer in layers[1:]:
+        raw(layer).data.add_(0.01 * torch.randn_like(raw(layer)))
+        expected.append(power_step(raw(layer), link(layer).vectors))
+    advance(layers)
+    torch.testing.assert_close([link(m).vectors for m in layers], expected, atol=1e-3, rtol=0)
+
+
 def test_nothing_advances_while_the_weight_is_still():
     model = mlp()
     train(model, 3)

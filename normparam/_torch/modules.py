@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVS: tuple[Any, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -77,6 +77,17 @@ def in_mode(modules: Iterable[nn.Module], training: bool) -> Iterator[None]:
 def is_batch_norm(module: nn.Module) -> bool:
     """Whether the module is a batch norm of any kind that keeps running statistics."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+
+
+def convolves_as_stock(base: Any) -> bool:
+    """Whether `convolve` does for this class what it does for torch's own Conv layers."""
+    return any(getattr(base, "_conv_forward", None) is conv._conv_forward for conv in CONVS)
+
+
+def convolve(layer: Any, input: Tensor, kernel: Tensor) -> Tensor:
+    """The Conv layer's forward, with `kernel` for its weight."""
+    output: Tensor = layer._conv_forward(input, kernel, layer.bias)
+    return output
 
 
 def join(path: str, name: str) -> str:

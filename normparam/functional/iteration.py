@@ -11,6 +11,8 @@ from torch import Tensor
 from normparam.functional.matrix import Operator, probes, tame
 
 Probes = Callable[[int, int, torch.dtype, torch.device], Tensor]
+Gram = Callable[[Tensor], Tensor]
+"""A block of rows times `A A^H`, up to a positive factor for each matrix of a batch."""
 
 FINGERPRINT_SIZE = 5
 # Well above the rounding noise of a float32 product, so that another device or thread count does
@@ -46,6 +48,16 @@ def has_moved(old: Tensor, new: Tensor) -> Tensor:
     return (size < torch.inf) & ~((new - old).abs().amax(-1) <= _STILL * size)
 
 
+def gram_product(operator: Operator, block: Tensor) -> Tensor:
+    """The `Gram` of an operator, rescaled between its two passes so that it cannot overflow."""
+    return operator.back(tame(operator.forward(block)))
+
+
+def is_small(count: int, size: int) -> bool:
+    """Whether a step solves for the leading vector outright."""
+    return size <= min(8 * count, 128)
+
+
 def _high_power(matrix: Tensor) -> Tensor:
     """The 32768th power, up to scale: all but a projector onto the top eigenvectors.
 
@@ -56,17 +68,17 @@ def _high_power(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def _whole_image(operator: Operator, vectors: Tensor, noise: Tensor) -> Tensor:
+def _whole_image(times: Gram, vectors: Tensor, noise: Tensor) -> Tensor:
     """For a small operator, whose Gram matrix costs no more calls than a block does."""
     identity = torch.eye(vectors.shape[-1], dtype=vectors.dtype, device=vectors.device)
-    gram = tame(operator.back(tame(operator.forward(identity))))
-    best = tame(vectors[..., :1, :].add(noise[0], alpha=1e-6) @ _high_power(gram))
+    gram = tame(times(identity))
+    best = tame(vectors[..., :1, :].add(noise[..., :1, :], alpha=1e-6) @ _high_power(gram))
     return torch.cat([best, vectors[..., 1:, :] @ gram], -2)
 
 
-def _block_image(operator: Operator, vectors: Tensor) -> Tensor:
+def _block_image(times: Gram, vectors: Tensor) -> Tensor:
     """The block times `A A^H`, shifted, and recombined so that the Ritz vector leads."""
-    image = tame(operator.back(tame(operator.forward(vectors))))
+    image = tame(times(vectors))
     count = vectors.shape[-2]
     if count == 1:
         return image
@@ -84,33 +96,38 @@ def _block_image(operator: Operator, vectors: Tensor) -> Tensor:
     return torch.cat([best, torch.where(chosen, image[..., :1, :], image)[..., 1:, :]], -2)
 
 
-def step(operator: Operator, vectors: Tensor, make: Probes = probes) -> Tensor:
+def iterate(times: Gram, vectors: Tensor, noise: Tensor) -> Tensor:
     """One iteration: two passes over the weight, and the rest on small matrices."""
     count, size = vectors.shape[-2:]
     vectors = vectors.nan_to_num(0.0, 0.0, 0.0)
-    noise = make(count, size, vectors.dtype, vectors.device)
-    if size <= min(8 * count, 128):
-        image = _whole_image(operator, vectors, noise)
+    if size == 1:
+        return torch.ones_like(vectors)
+    if is_small(count, size):
+        image = _whole_image(times, vectors, noise)
     else:
-        image = _block_image(operator, vectors)
+        image = _block_image(times, vectors)
     # A trace of fixed noise revives null rows. The last row gets more, and so scouts for a large
     # singular value outside the block, which it finds even where the block is invariant.
     image = torch.nn.functional.normalize(image, dim=-1).add(noise, alpha=1e-7)
     if count > 1:
-        image[..., -1, :].add_(noise[-1], alpha=0.02)
+        image[..., -1, :].add_(noise[..., -1, :], alpha=0.02)
     fresh: Tensor = torch.linalg.qr(image.mT).Q.mT
     # Steady signs keep the vectors meaningful when a third-party EMA averages the buffer.
     flipped = (fresh * vectors.conj()).sum(-1, keepdim=True).real < 0
     return torch.where(flipped, -fresh, fresh)
 
 
-def advanced(
-    operator: Operator, state: State, current: Tensor, steps: int, make: Probes = probes
-) -> State:
-    """`state` after `steps` iterations, or as it was where fingerprint `current` shows no move."""
-    vectors = state.vectors
+def step(operator: Operator, vectors: Tensor, steps: int = 1) -> Tensor:
+    """`vectors` after `steps` iterations on one operator."""
+    count, size = vectors.shape
+    noise = probes(count, size, vectors.dtype, vectors.device)
     for _ in range(steps):
-        vectors = step(operator, vectors, make)
+        vectors = iterate(lambda block: gram_product(operator, block), vectors, noise)
+    return vectors
+
+
+def advanced(state: State, vectors: Tensor, current: Tensor) -> State:
+    """`state` with the new `vectors`, or as it was where fingerprint `current` shows no move."""
     moved = has_moved(state.fingerprint, current)[..., None]
     return State(
         torch.where(moved[..., None], vectors, state.vectors),

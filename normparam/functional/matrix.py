@@ -61,6 +61,8 @@ def flatten(weight: Tensor, dim: int) -> Tensor:
     """The matrix with axis `dim` first and the rest flattened."""
     if dim == 0 and weight.ndim == 2:
         return weight
+    if dim == 0 and weight.ndim > 2:
+        return weight.flatten(1)
     return weight.movedim(dim, 0).reshape(sides(weight.shape, dim))
 
 

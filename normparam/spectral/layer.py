@@ -12,7 +12,15 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch import layer_class
 from normparam._torch.chains import cached, caching, chains_of, links_of, lone_link, originals_of
-from normparam._torch.modules import CONVS, RESET_METHODS, TRANSPOSED, cast_override, load_override
+from normparam._torch.modules import (
+    CONVS,
+    RESET_METHODS,
+    TRANSPOSED,
+    cast_override,
+    convolve,
+    convolves_as_stock,
+    load_override,
+)
 from normparam.functional.conv_geometry import covers
 from normparam.functional.recipe import Recipe
 from normparam.spectral.adoption import adopt_foreign_keys
@@ -43,14 +51,20 @@ def _tensor_property(name: str) -> property:
     return property(read, write)
 
 
+def _shortcut(layer: nn.Module) -> tuple[Link, Tensor] | None:
+    """The weight's one link and its raw tensor, where the layer need not form the weight."""
+    if torch.compiler.is_compiling() or caching():
+        return None
+    chain = chains_of(layer)["weight"]
+    link = lone_link(chain)
+    return (link, chain.original) if isinstance(link, Link) else None
+
+
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    if not (torch.compiler.is_compiling() or caching()):
-        chain = chains_of(self)["weight"]
-        link = lone_link(chain)
-        if isinstance(link, Link):
-            output = link._linear(input, chain.original, self.bias)
-            if output is not None:
-                return output
+    if (found := _shortcut(self)):
+        output = found[0]._linear(input, found[1], self.bias)
+        if output is not None:
+            return output
     return nn.functional.linear(input, self.weight, self.bias)
 
 
@@ -75,7 +89,13 @@ def _check_size(layer: Any, input: Tensor, output_size: object) -> None:
 
 
 def _conv_forward(base: type[nn.Module]) -> Callable[..., Any]:
+    stock = convolves_as_stock(base)
+
     def forward(self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if stock and not (args or kwargs) and (found := _shortcut(self)):
+            operands = found[0]._operands(input, found[1])
+            if operands is not None:
+                return convolve(self, *operands)
         _check_size(self, input, args[0] if args else kwargs.get("output_size"))
         return base.forward(self, input, *args, **kwargs)
 

@@ -35,6 +35,10 @@ class Link(Hooked):
         """`linear(input, self(raw), bias)`, if this link has a quicker way to it."""
         return None
 
+    def _operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
+        """An input and a kernel that convolve as `input` and `self(raw)` do, if that is quicker."""
+        return None
+
 
 def own_links(chain: ParametrizationList) -> list[Link]:
     return [link for link in links_of(chain) if isinstance(link, Link)]

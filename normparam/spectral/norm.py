@@ -51,6 +51,11 @@ class Norm(Stateful):
             return None
         return quick.linear(self._recipe, buffers_of(self), input, raw, bias)
 
+    def _operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
+        if type(self).forward is not Norm.forward:
+            return None
+        return quick.operands(self._recipe, buffers_of(self), input, raw)
+
     def right_inverse(self, weight: Tensor) -> Tensor:
         if self._place() is None:
             return weight  # being registered: the parameter keeps its memory
@@ -65,7 +70,7 @@ class Norm(Stateful):
         with torch.no_grad(), no_autocast(weight.device):
             operator = operator_for(self._recipe, weight.detach())
             current = fingerprint(operator, state.vectors)
-            return advanced(operator, state, current, self.n_power_iterations)
+            return advanced(state, step(operator, state.vectors, self.n_power_iterations), current)
 
     def reset_parameters(self) -> None:
         """Return to the first target and converge on the weight, as registration does."""
@@ -91,10 +96,8 @@ class Norm(Stateful):
         weight, recipe = self._input(), self._recipe
         if weight is None or not self._has_moved(weight):
             return False
-        vectors = self.vectors.to(weight.device)
         with no_autocast(weight.device):
-            for _ in range(4):
-                vectors = step(recipe.operator(weight), vectors)
+            vectors = step(recipe.operator(weight), self.vectors.to(weight.device), 4)
         better = recipe.factor(weight, recipe.sigma(weight, vectors), self.target.detach(), None)
         return bool(self._factor(weight, corrected=False) > STALE * better)
 

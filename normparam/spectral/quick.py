@@ -44,37 +44,36 @@ def measure(recipe: Recipe, weight: Tensor, state: dict[str, Any]) -> Measured |
         or weight.dtype not in _DTYPES
         or vectors.dtype is not weight.dtype
         or target.requires_grad
-        or not vectors.numel()
+        or not weight.numel()
     ):
         return None
     matrix = flatten(weight.detach(), recipe.dim)
+    rows, columns = matrix.shape
     leading = torch.select_copy(vectors, 0, 0)  # the buffer may advance before the backward pass
-    if matrix.shape[0] <= matrix.shape[1]:
+    if rows <= columns:
         left = leading
         right = image = matrix.t().mv(leading)
         floor = torch.linalg.vector_norm(matrix, dim=1).max().item()
     else:
         right = leading
         left = image = matrix.mv(leading)
-        floor = math.sqrt(_column_squares(matrix).max().item())
+        floor = _longest_column(matrix)
     square, length = image.dot(image).item(), leading.dot(leading).item()
     if not (1e-20 < square < 1e20 and 0.25 < length < 4):
         return None
     sigma = math.sqrt(square / length)
     goal = abs(target.item())
     # One row is its own floor, up to rounding.
-    if not floor <= sigma * (1 + 1e-6 * (len(leading) == 1)) or (recipe.clip and sigma <= goal):
+    if not floor <= sigma * (1 + 1e-6 * (1 in (rows, columns))) or (recipe.clip and sigma <= goal):
         return None
     goal /= state["correction"].item()
     return Measured(goal / sigma, square, left, right, recipe, leading, goal)
 
 
-def _column_squares(matrix: Tensor) -> Tensor:
-    """Each column's squared length, a cache-sized run of rows at a time."""
-    rows = max(1, 2**17 // matrix.shape[1])
-    if rows >= len(matrix):
-        return (matrix * matrix).sum(0)
-    return torch.stack([(part * part).sum(0) for part in matrix.split(rows)]).sum(0)
+def _longest_column(matrix: Tensor) -> float:
+    # Batch norm has torch's one quick reduction down columns that needs no temporary.
+    mean, variance = torch.batch_norm_update_stats(matrix, None, None, 0.0)
+    return math.sqrt(len(matrix) * variance.addcmul_(mean, mean).max().item())
 
 
 def _general(weight: Tensor, measured: Measured) -> Tensor:
@@ -131,6 +130,33 @@ class _Scale(torch.autograd.Function):
         return result.reshape(weight.movedim(dim, 0).shape).movedim(0, dim), None
 
 
+class _Tap(torch.autograd.Function):
+    """The weight itself, for a caller that scales its input instead and shows this to nobody.
+
+    The gradient that comes back is therefore ours alone, and takes the rank-1 term in place.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, measured: Measured) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.measured = measured
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        measured: Measured = ctx.measured
+        if not _is_first_order(grad):
+            return _by_autograd(ctx, lambda w: _general(w, measured) / measured.factor, grad)
+        grad = grad.contiguous()
+        _add_rank_one(grad.view(len(measured.left), -1), ctx.saved_tensors[0], measured)
+        return grad, None
+
+
+def _add_rank_one(grad: Tensor, weight: Tensor, measured: Measured) -> None:
+    along = grad.view(-1).dot(weight.reshape(-1)).item()
+    grad.addr_(measured.left, measured.right, alpha=-along / measured.square)
+
+
 class _Linear(torch.autograd.Function):
     """`linear(input, weight * factor, bias)` on 2-D input, with no weight-sized temporary."""
 
@@ -155,7 +181,7 @@ class _Linear(torch.autograd.Function):
         scaled = grad * measured.factor
         input_grad = scaled.mm(weight) if for_input else None
         weight_grad = None
-        if for_weight and input_grad is not None and 4 * len(input) <= min(weight.shape):
+        if for_weight and input_grad is not None and weight.numel() > 16 * max(input.numel(), 4096):
             # The rank-1 term rides along as one more row of the batch.
             along = input_grad.view(-1).dot(input.reshape(-1)).item()
             extra = measured.left * (-along / measured.square)
@@ -163,13 +189,35 @@ class _Linear(torch.autograd.Function):
             weight_grad = rows.t().mm(torch.vstack([input, measured.right]))
         elif for_weight:
             weight_grad = scaled.t().mm(input)
-            along = weight_grad.view(-1).dot(weight.reshape(-1)).item()
-            weight_grad.addr_(measured.left, measured.right, alpha=-along / measured.square)
+            _add_rank_one(weight_grad, weight, measured)
         return input_grad, weight_grad, grad.sum(0) if for_bias else None, None
 
 
 scale = direct_apply(_Scale)
+_tap = direct_apply(_Tap)
 _linear = direct_apply(_Linear)
+
+
+def _is_ordinary(input: Tensor, weight: Tensor) -> bool:
+    return (
+        type(input) is Tensor
+        and not input.is_nested
+        and input.layout is torch.strided
+        and input.dtype is weight.dtype
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def operands(
+    recipe: Recipe, state: dict[str, Any], input: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """A convolution's input and kernel with the factor on the input, where that is the smaller."""
+    if recipe.dim != 0 or not _is_ordinary(input, weight) or input.numel() >= weight.numel():
+        return None
+    measured = measure(recipe, weight, state)
+    if measured is None or not 1e-6 < abs(measured.factor) < 1e6:
+        return None
+    return input * measured.factor, _tap(weight, measured)
 
 
 def linear(
@@ -177,13 +225,9 @@ def linear(
 ) -> Tensor | None:
     """A normalized linear layer's output, or None where the weight has to be formed."""
     if (
-        type(input) is not Tensor
-        or input.is_nested
-        or input.layout is not torch.strided
-        or input.dtype is not weight.dtype
-        or recipe.dim != 0
-        or input.shape[-1:] != weight.shape[1:]
-        or torch.is_autocast_enabled("cpu")
+        recipe.dim != 0
+        or not _is_ordinary(input, weight)
+        or weight.ndim != 2
         or (measured := measure(recipe, weight, state)) is None
     ):
         return None

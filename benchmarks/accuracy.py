@@ -1,0 +1,125 @@
+"""How near its target the true norm stays in training, and what that costs."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from benchmarks.harness import Setup, against, spread, table
+from benchmarks.overhead import overheads
+from benchmarks.posthoc import errors_by_snapshots
+from benchmarks.workloads import WRAPS, Wrap, normalize, workloads
+from normparam import spectral_norm
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import digits
+import sngan
+
+CONTENDERS: dict[str, Wrap] = {
+    **{
+        f"torch, {n} iteration{'s' * (n > 1)}": functools.partial(
+            parametrizations.spectral_norm, n_power_iterations=n
+        )
+        for n in (1, 10, 30)
+    },
+    **{
+        f"ours, block {n}": functools.partial(spectral_norm, block_size=n) for n in (1, 2, 4, 8, 16)
+    },
+}
+
+
+def _gan_excess(setup: Setup, wrap: Wrap) -> list[float]:
+    """The worst layer's excess, as the next forward would apply it, every tenth step."""
+    torch.manual_seed(0)
+    generator, discriminator = sngan.Generator(), normalize(sngan.Discriminator(), wrap)
+    excess = []
+    for step in sngan.train(generator, discriminator, setup.pick(1000, 1), 32):
+        if step % 10 == 0:
+            excess.append(_worst_excess(discriminator))
+    return excess
+
+
+def _worst_excess(model: nn.Module) -> float:
+    """In train mode, where torch iterates before it applies the weight; its state is put back."""
+    before = [buffer.clone() for buffer in model.buffers()]
+    layers = [layer for layer in model.modules() if hasattr(layer, "parametrizations")]
+    weights = [getattr(layer, name) for layer in layers for name in layer.parametrizations]
+    for buffer, value in zip(model.buffers(), before, strict=True):
+        buffer.copy_(value)
+    return max(map(digits.true_norm, weights)) - 1
+
+
+def accuracy(setup: Setup) -> str:
+    name, workload = next(iter(workloads(setup).items()))
+    contenders = setup.pick(
+        CONTENDERS, {k: CONTENDERS[k] for k in ("torch, 1 iteration", "ours, block 8")}
+    )
+    costs = overheads(setup, workload, {"none": WRAPS["none"], **contenders})
+    excess = {label: _gan_excess(setup, wrap) for label, wrap in contenders.items()}
+    medians = {label: max(statistics.median(values), 1e-8) for label, values in excess.items()}
+    figure = Figure((7, 4.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for family, legend in (("torch", "torch, by iterations"), ("ours", "normparam, by block size")):
+        labels = [label for label in contenders if label.startswith(family)]
+        points = [(max(statistics.median(costs[label]), 0.01), medians[label]) for label in labels]
+        axes.loglog(*zip(*points, strict=True), "o-", label=legend)
+        for label, point in zip(labels, points, strict=True):
+            number = "".join(filter(str.isdigit, label))
+            axes.annotate(number, point, xytext=(6, 3), textcoords="offset points")
+    axes.set(
+        xlabel=f"overhead per step, {name} (ms)", ylabel="median excess of the worst true norm"
+    )
+    axes.legend()
+    figure.savefig(setup.out / "accuracy.png")
+    baseline = medians["torch, 1 iteration"]
+    rows = [
+        [
+            label,
+            f"{medians[label]:.1e}",
+            f"{max(excess[label]):.1e}",
+            against(medians[label] / baseline, 1 / 30)
+            if label == "ours, block 8"
+            else f"{medians[label] / baseline:.2g}",
+            spread(costs[label]),
+        ]
+        for label in contenders
+    ]
+    headings = ["", "Median excess", "Peak", "Median / torch's default", "Overhead (ms)"]
+    return table("Excess of the true norm while training a GAN", headings, rows)
+
+
+def flat_spectrum(setup: Setup) -> str:
+    """An orthogonal layer that is asked to stretch every direction, so all its values crowd up."""
+    wraps = {
+        "torch": parametrizations.spectral_norm,
+        "ours": spectral_norm,
+        "ours, block 32": functools.partial(spectral_norm, block_size=32),
+        'ours, `method="certified"`': functools.partial(spectral_norm, method="certified"),
+    }
+    width, rows = setup.pick(256, 8), []
+    for label, wrap in wraps.items():
+        torch.manual_seed(0)
+        layer = nn.Linear(width, width, bias=False)
+        goal = 2 * nn.init.orthogonal_(layer.weight).detach().clone()
+        optimizer, excess = torch.optim.Adam(wrap(layer).parameters(), 1e-3), []
+        for _ in range(setup.pick(300, 2)):
+            x = torch.randn(64, width)
+            optimizer.zero_grad()
+            (layer(x) - x @ goal.T).square().mean().backward()
+            optimizer.step()
+            excess.append(_worst_excess(layer))
+        rows.append([label, f"{statistics.median(excess):+.1e}", f"{max(excess):+.1e}"])
+    return table("The hard case: a flat spectrum", ["", "Median excess", "Peak"], rows)
+
+
+def post_hoc(setup: Setup) -> str:
+    errors = errors_by_snapshots(*setup.pick((4000, (2, 5, 10, 20, 40, 80)), (10, (2,))))
+    row = ["Error", *(f"{error:.2%}" for error in errors.values())]
+    return table("Post-hoc error by number of snapshots", ["Snapshots", *map(str, errors)], [row])

@@ -1,0 +1,110 @@
+"""What normalization adds to a training step, and what registering a large layer costs."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from benchmarks.harness import Setup, against, interleave, peak_bytes, spread, table
+from benchmarks.workloads import WRAPS, Workload, Wrap, mlp, training_step, workloads
+from normparam import spectral_norm
+
+
+def overheads(
+    setup: Setup, workload: Workload, wraps: Mapping[str, Wrap], batch: int = 8, mode: str = "eager"
+) -> dict[str, list[float]]:
+    """Each round's step time less that of "none", which keeps its own time."""
+    torch.compiler.reset()
+    steps = {
+        name: training_step(setup, workload, wrap, batch, mode) for name, wrap in wraps.items()
+    }
+    times = interleave(setup, steps, 41 if batch == 8 else 15, setup.pick(3, 1))
+    return {
+        name: own if name == "none" else [a - b for a, b in zip(own, times["none"], strict=True)]
+        for name, own in times.items()
+    }
+
+
+def compare(setup: Setup, title: str, batch: int, mode: str, bars: bool = True) -> str:
+    peers = ["parametrization"] if mode == "cached" else ["hook", "parametrization"]
+    wraps = {name: WRAPS[name] for name in ("none", *peers, "ours")}
+    rows, ratios = [], []
+    for name, workload in workloads(setup).items():
+        found = overheads(setup, workload, wraps, batch, mode)
+        medians = {key: statistics.median(values) for key, values in found.items()}
+        ratios.append(medians["ours"] / min(medians[peer] for peer in peers))
+        shown = against(ratios[-1], 1) if bars else f"{ratios[-1]:.2g}"
+        rows.append([name, *map(spread, found.values()), shown])
+    if bars and mode == "eager" and min(ratios) > 0:
+        mean = against(statistics.geometric_mean(ratios), 0.5)
+        rows.append(["Geometric mean", *[""] * len(wraps), mean])
+    headings = ["Workload", "Plain step", *(f"+ {name}" for name in (*peers, "ours"))]
+    return table(f"{title} (ms)", [*headings, "Ours / torch's faster"], rows)
+
+
+def eager(setup: Setup) -> str:
+    return compare(setup, "Overhead, eager, batch 8", 8, "eager")
+
+
+def cached(setup: Setup) -> str:
+    return compare(setup, "Overhead inside `parametrize.cached()`", 8, "cached")
+
+
+def compiled(setup: Setup) -> str:
+    with torch._dynamo.config.patch(recompile_limit=64):
+        return compare(setup, "Overhead, compiled", 8, "compiled")
+
+
+def large_batch(setup: Setup) -> str:
+    return compare(setup, "Overhead, eager, batch 64", 64, "eager", bars=False)
+
+
+def registration(setup: Setup) -> str:
+    size = setup.pick(4096, 200)
+    torch.manual_seed(0)
+    weight, found = nn.Linear(size, size, device=setup.device).weight.detach(), {}
+
+    def register() -> None:
+        layer = nn.Module()
+        layer.weight = nn.Parameter(weight)
+        found["layer"] = spectral_norm(layer)
+
+    gram = weight @ weight.T
+    times = interleave(setup, {"eigh": lambda: torch.linalg.eigh(gram), "ours": register}, 3)
+    applied = found["layer"].weight.detach().double()
+    error = abs(float(torch.linalg.eigvalsh(applied @ applied.T)[-1].sqrt()) - 1)
+    ratio = statistics.median(times["ours"]) / statistics.median(times["eigh"])
+    row = [*map(spread, times.values()), against(ratio, 0.2), against(error, 1e-4)]
+    title = f"Registering a {size} x {size} layer (ms)"
+    return table(title, ["Dense `eigh`", "Ours", "Ratio", "Error in the norm"], [row])
+
+
+def memory(setup: Setup) -> str:
+    rows = []
+    for name, workload in workloads(setup).items():
+        peaks = {}
+        for kind, wrap in WRAPS.items():
+            step = training_step(setup, workload, wrap)
+            step()
+            peaks[kind] = peak_bytes(setup, step) / 2**20
+        ratio = peaks["ours"] / min(peaks["hook"], peaks["parametrization"])
+        rows.append([name, *(f"{peak:.1f}" for peak in peaks.values()), against(ratio, 1)])
+    return table("A step's peak memory (MiB)", ["Workload", *WRAPS, "Ours / torch's lower"], rows)
+
+
+def scaling(setup: Setup) -> str:
+    depth, width = setup.pick((4, 512), (1, 8))
+    rows = []
+    for sizes in ((depth, width), (10 * depth, width), (depth, round(width * 10**0.5))):
+        workload = functools.partial(mlp, *sizes)
+        found = overheads(setup, workload, {name: WRAPS[name] for name in ("none", "ours")})
+        step = training_step(setup, workload, spectral_norm)
+        step()
+        peak = peak_bytes(setup, step) / 2**20
+        rows.append(["MLP {} x {}".format(*sizes), *map(spread, found.values()), f"{peak:.1f}"])
+    headings = ["Model", "Plain step (ms)", "+ ours (ms)", "Peak (MiB)"]
+    return table("Ten times the layers, and ten times the weight size", headings, rows)
