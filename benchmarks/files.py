@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -32,7 +31,7 @@ def files(setup: Setup) -> str:
                 for k, shape in parts.items()
             }
             torch.save(state, path)
-        size, start = paths[0].stat().st_size, time.perf_counter()
+        size = paths[0].stat().st_size
         command = [
             sys.executable,
             "-m",
@@ -43,7 +42,6 @@ def files(setup: Setup) -> str:
             Path(folder, "out.pt"),
         ]
         printed = subprocess.check_output([sys.executable, "-c", _MEASURE, *command], text=True)
-        seconds = time.perf_counter() - start
     peak = int(printed.split()[-1]) * (1 if os.uname().sysname == "Darwin" else 1024) / 1e9
-    row = [f"{count} of {size / 1e9:.2f} GB", against(peak, 4), f"{seconds:.0f}"]
-    return table("`normparam average`", ["Files", "Peak resident memory (GB)", "Seconds"], [row])
+    row = [f"{count} of {size / 1e9:.2f} GB", against(peak, 4)]
+    return table("`normparam average`", ["Files", "Peak resident memory (GB)"], [row])

@@ -22,7 +22,7 @@ def overheads(
     steps = {
         name: training_step(setup, workload, wrap, batch, mode) for name, wrap in wraps.items()
     }
-    times = interleave(setup, steps, 41 if batch == 8 else 15, setup.pick(3, 1))
+    times = interleave(setup, steps, 31 if batch == 8 else 9, setup.pick(2, 1))
     return {
         name: own if name == "none" else [a - b for a, b in zip(own, times["none"], strict=True)]
         for name, own in times.items()

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.parametrize import register_parametrization
 
 from benchmarks.loops import LOOPS, peak_norm
-from normparam import SN, ScaledLR, advance, apply_spectral_norm
+from normparam import SN, ScaledLR, advance, apply_spectral_norm, remove_spectral_norm
 from normparam.functional import power_step
 
 
@@ -216,6 +216,22 @@ def test_first_in_a_chain():
     torch.testing.assert_close(
         model[2].weight, Symmetric()(raw(model[2])) / sigma(raw(model[2])), atol=1e-4, rtol=0
     )
+
+
+def test_removal_takes_the_gradient_hook_away():
+    layer = mlp()[0]
+    assert raw(layer)._post_accumulate_grad_hooks
+    assert not remove_spectral_norm(layer).weight._post_accumulate_grad_hooks
+
+
+def test_another_optimizers_arguments_are_left_alone():
+    class Echo(torch.optim.SGD):
+        def step(self, argument):
+            return argument
+
+    model = mlp()
+    assert Echo(model.parameters(), 1).step(model) is model
+    assert Echo([torch.ones(1)], 1).step(print) is print
 
 
 def test_a_dropped_model_is_freed_without_the_collector():

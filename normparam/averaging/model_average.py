@@ -160,7 +160,7 @@ class ModelAverage(Hooked):
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
         """Every average's output, stacked along a new first axis."""
-        tracker = self._tracker
+        tracker, template = self._tracker, self._model(0)
         if tracker.options.folded:
             pairs = zip(tracker.inventory.sources, tracker.rows(self.module), strict=True)
             tensors = {
@@ -172,7 +172,7 @@ class ModelAverage(Hooked):
         else:
             parameters, buffers = torch.func.stack_module_state(self.averaged_models)
             tensors = {**parameters, **buffers}
-        return ensemble.run_all(self._model(0), tensors, lambda: self.averaged_models, args, kwargs)
+        return ensemble.run_all(template, tensors, lambda: self.averaged_models, args, kwargs)
 
     @contextlib.contextmanager
     def swapped(self, index: int = 0) -> Iterator[nn.Module]:

@@ -42,12 +42,8 @@ def encode_clock(clock: Clock, count: int) -> Tensor:
 def save(tracker: Tracker, state: dict[str, Any], prefix: str) -> None:
     tracker.require_live()
     state[prefix + COUNTER] = torch.tensor(tracker.clock.updates, device="cpu")
-    for at, (source, rows) in enumerate(
-        zip(tracker.inventory.sources, tracker.stack.rows, strict=True)
-    ):
-        # A packed tensor is a view of a shared block, which safetensors would refuse.
-        whole_storage = rows.untyped_storage().nbytes() == rows.nbytes
-        rows = rows if whole_storage else rows.clone(memory_format=torch.contiguous_format)
+    for at, source in enumerate(tracker.inventory.sources):
+        rows = tracker.stack.stored(at)
         state[f"{prefix}{STACK}.{source.name}"] = tracker.placed(at, rows, stacked=True)
 
 

@@ -122,6 +122,11 @@ class Stack:
             self._slot_of.update(zip(members, slots, strict=True))
             self._packs.append(_Pack(members, data.unbind(), scratch, slots))
 
+    def stored(self, at: int) -> Tensor:
+        """One source's rows with memory of their own. Serializers mishandle a view of a pack."""
+        rows = self.rows[at]
+        return rows.clone(memory_format=torch.contiguous_format) if at in self._slot_of else rows
+
     def replace(self, changes: dict[int, Tensor]) -> None:
         """Overwrite some sources' rows, in place unless their number, dtype or device changes."""
         repack = False

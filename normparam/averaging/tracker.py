@@ -275,7 +275,7 @@ class Tracker:
             "options": self.options._asdict(),
             "clock": self.clock._asdict(),
             "names": self._names,
-            "rows": [rows if rows.is_contiguous() else rows.clone() for rows in stack.rows],
+            "rows": [stack.stored(at) for at in range(len(stack.rows))],
             "policies": stack.policies,
             "unguarded": sorted(stack.unguarded),
         }

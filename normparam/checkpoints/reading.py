@@ -88,7 +88,7 @@ def from_vectors(name: str, raw: Tensor, u: Tensor, v: Tensor | None, dim: int |
         # torch's last step sets u along M v (the hook) or v along M^H u (the parametrization).
         # That survives a later optimizer step as a cosine near 1, on the true axis alone.
         cosines = [_bilinear(raw, u, v, axis)[1] for axis in (0, 1)]
-        if not (max(cosines) > 0.98 and min(cosines) < 0.7 and len(u) >= 4):
+        if not (max(cosines) > 0.98 and min(cosines) < 0.7 and len(u) >= 8):
             raise AmbiguousAxisError(name)
         fitting = [cosines.index(max(cosines))]
     return Reading(raw, _bilinear(raw, u, v, fitting[0])[0], fitting[0])

@@ -30,7 +30,7 @@ def _one_line(about: Path | None = None) -> Iterator[None]:
     """Turn what a bad file or option raises into a one-line error."""
     try:
         yield
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, OSError, ImportError, RuntimeError) as error:
         message = str(error)
         if isinstance(error, AmbiguousAxisError):
             message = f"{error.cause} Pass --dim '{error.name}=0' or =1; the name may be a glob."

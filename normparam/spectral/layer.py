@@ -61,7 +61,7 @@ def _shortcut(layer: nn.Module) -> tuple[Link, Tensor] | None:
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    if (found := _shortcut(self)):
+    if found := _shortcut(self):
         output = found[0]._linear(input, found[1], self.bias)
         if output is not None:
             return output
@@ -103,7 +103,8 @@ def _conv_forward(base: type[nn.Module]) -> Callable[..., Any]:
 
 
 def has_stock_conv_forward(base: type[nn.Module]) -> bool:
-    return any(base.forward is conv.forward for conv in CONVS + TRANSPOSED)
+    stock = CONVS if convolves_as_stock(base) else TRANSPOSED
+    return any(base.forward is conv.forward for conv in stock)
 
 
 def _resetting(reset: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -31,6 +31,10 @@ class _Watch:
     unattended: bool = True
     """No optimizer has stepped since the last backward pass, so something else may have."""
 
+    def unhook(self, _: object = None) -> None:
+        for handle in self.handles:
+            handle.remove()
+
 
 _lock = threading.RLock()
 _watched: weakref.WeakKeyDictionary[Stateful, _Watch] = weakref.WeakKeyDictionary()
@@ -45,9 +49,9 @@ def watch(link: Stateful, originals: Sequence[Tensor]) -> None:
     with _lock:
         record = _watched.setdefault(link, _Watch())
         _matches.clear()
-    for handle in record.handles:
-        handle.remove()
-    hook = functools.partial(_on_gradient, weakref.ref(link), record)
+    record.unhook()
+    # The tensor may outlive the link, as it does when the norm is removed.
+    hook = functools.partial(_on_gradient, weakref.ref(link, record.unhook), record)
     leaves = [tensor for tensor in originals if tensor.is_leaf and not tensor.is_inference()]
     record.handles = [on_accumulate(leaf, hook) for leaf in leaves]
 
@@ -115,10 +119,15 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     advance_optimizer(optimizer)
 
 
+@uncompiled
+def _trains_a_link(optimizer: Optimizer) -> bool:
+    return bool(_matched(optimizer))
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """A closure optimizer moves the weights many times in one step: advance before each call."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
+    if not callable(closure) or isinstance(closure, nn.Module) or not _trains_a_link(optimizer):
         return None
 
     @functools.wraps(closure)

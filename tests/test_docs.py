@@ -1,0 +1,98 @@
+"""Every example in the README, the manual and the docstrings runs."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import normparam
+from normparam.cli.commands import command
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(normparam.__path__, "normparam.")
+    if ">>>" in Path(importlib.util.find_spec(module.name).origin).read_text()
+]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def python(*arguments, **options):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.hub] * (page.stem == "pretrained"))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*saved with a norm estimate")
+def test_a_pages_code_and_commands(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(blocks(page, "python"))
+    if page.stem == "distributed":
+        Path("train.py").write_text(code)
+        python(
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+            "train.py",
+        )
+    else:
+        exec(compile(code, str(page), "exec"), {"__name__": "example"})
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("normparam "):
+            result = CliRunner().invoke(command, shlex.split(line, comments=True)[1:])
+            assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    assert doctest.testmod(importlib.import_module(name)).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "part", ["", "functional", "schedules", "posthoc", "checkpoints", "layers"]
+)
+def test_the_reference_has_every_public_name(part):
+    reference = (ROOT / "docs" / "api.md").read_text()
+    names = (getattr(normparam, part) if part else normparam).__all__
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(.]", reference)] == []
+
+
+def test_the_readme_runs_on_the_built_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "normparam", source / "normparam")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source)
+    code = "\n".join([*blocks(PAGES[0], "python"), "import normparam; print(normparam.__file__)"])
+    printed = python("-c", code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert str(site) in printed
+    assert (site / "normparam" / "py.typed").exists()

@@ -1,0 +1,65 @@
+"""Short runs of the examples and the benchmarks."""
+
+import re
+
+import certified
+import pytest
+import rnn
+import sngan
+import torch
+from test_docs import ROOT, python
+
+from benchmarks import situations
+from benchmarks.__main__ import main as bench
+from benchmarks.workloads import WRAPS
+
+
+def number(after, text):
+    return float(re.search(rf"{after} (\d+\.\d+|\d+)", text)[1])
+
+
+@pytest.mark.parametrize("flags", [[], ["--compile"]], ids=["eager", "compiled"])
+def test_the_gan(flags, tmp_path, capsys):
+    torch.compiler.reset()
+    sngan.main(["--steps", "61", "--out", str(tmp_path), *flags])
+    assert 0.9999 < number("median", capsys.readouterr().out) < 1.005
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["norms.png", "samples.png"]
+
+
+def test_the_gan_under_torchrun(tmp_path):
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    printed = python(*launch, ROOT / "examples" / "sngan.py", "--steps", "41", "--out", tmp_path)
+    assert 0.9999 < number("median", printed) < 1.005
+
+
+def test_the_rnn(capsys):
+    rnn.main(["--steps", "400"])
+    printed = capsys.readouterr().out
+    assert number("accuracy", printed) > 0.6
+    assert number("true norm", printed) == pytest.approx(1.5, rel=1e-3)
+
+
+def test_the_certified_classifier(capsys):
+    certified.main(["--steps", "100"])
+    printed = capsys.readouterr().out
+    assert 0.3 < number("certified", printed) <= number("under attack", printed)
+    assert number("under attack", printed) < number("accuracy", printed)
+    assert number("Counter-examples:", printed) == 0
+
+
+@pytest.mark.parametrize("name", [name for name in situations.SITUATIONS if "Peak" not in name])
+def test_our_column_of_the_situations_table(name):
+    assert situations.outcome(situations.SITUATIONS[name], WRAPS["ours"]) == "ok"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
+def test_the_benchmarks_run(tmp_path, capsys):
+    bench(["--quick", "--out", str(tmp_path)])
+    assert capsys.readouterr().out.count("###") == 17
+    assert (tmp_path / "accuracy.png").exists()

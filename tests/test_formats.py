@@ -1,0 +1,73 @@
+"""What each released format version stored still opens, gives the same outputs, and trains on."""
+
+from pathlib import Path
+
+import pytest
+import stored
+import torch
+from oracles import link, mlp, normed, raw, snapshot
+from safetensors.torch import load_file
+from torch import nn
+
+from normparam import ModelAverage, advance, fold, posthoc
+from normparam.checkpoints import fold_state_dict, native
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=range(1, native.VERSION + 1))
+def folder(request):
+    return FIXTURES / f"v{request.param}"
+
+
+def check(average, folder):
+    expected = load_file(folder / "expected.safetensors")
+    assert average.num_updates_tracked == 5
+    torch.testing.assert_close(stored.outputs(average, expected["x"]), expected["outputs"])
+    stored.step(average, expected["x"])
+    torch.testing.assert_close(stored.outputs(average, expected["x"]), expected["next"])
+
+
+def test_the_state_dict(folder):
+    average = stored.build()
+    average.load_state_dict(load_file(folder / "state.safetensors"))
+    check(average, folder)
+
+
+def test_the_pickle(folder):
+    average, discriminator = torch.load(folder / "pickle.pt", weights_only=False)
+    check(average, folder)
+    scores = load_file(folder / "expected.safetensors")["scores"]
+    torch.testing.assert_close(discriminator(torch.ones(1, 1, 6, 6))[0], scores)
+
+
+def test_the_snapshots_and_folding_without_the_model(folder):
+    state, expected = (load_file(folder / f"{n}.safetensors") for n in ("state", "expected"))
+    live = {key[7:]: value for key, value in state.items() if key.startswith("module.")}
+    plain = fold(stored.build().module).eval()
+    for at, weights in enumerate(
+        [fold_state_dict(live), posthoc.reconstruct(folder / "snapshots", 0.05)]
+    ):
+        plain.load_state_dict(weights)
+        torch.testing.assert_close(plain(expected["x"])[0], expected["outputs"][at])
+
+
+def test_stored_fingerprints_still_match_their_weights(folder):
+    """Otherwise an estimate that is being held would be dropped by the first advance."""
+    model = torch.load(folder / "pickle.pt", weights_only=False)[0].module
+    norms = [link(model[1]), link(model[4], index=1), link(model[6], "weight_hh_l0")]
+    for norm in norms:
+        norm.correction.fill_(2)
+    advance(model)
+    assert [norm.correction.item() for norm in norms] == [2, 2, 2]
+    raw(model[1]).data.mul_(1.01)
+    advance(model)
+    assert norms[0].correction.item() == 1
+
+
+@pytest.mark.parametrize("make", [lambda: normed(nn.Linear(2, 2)), lambda: ModelAverage(mlp())])
+def test_a_later_version_is_refused(make):
+    state = snapshot(make())
+    next(value for key, value in state.items() if key.endswith("_extra_state"))[0] += 1
+    with pytest.raises((ValueError, RuntimeError), match="Upgrade normparam"):
+        make().load_state_dict(state)
