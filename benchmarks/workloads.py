@@ -89,7 +89,7 @@ def training_step(
     def both() -> Tensor:
         return (model(real) - 1).square().mean() + (model(fake) + 1).square().mean()
 
-    # Both forwards in one graph: torch's norms raise in backward after two compiled calls.
+    # Both forwards in one graph: as two compiled calls, torch's raise on the discriminator.
     run = (
         torch.compile(both, backend=setup.pick("inductor", "eager")) if mode == "compiled" else both
     )

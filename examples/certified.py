@@ -73,8 +73,8 @@ def main(argv: list[str] | None = None) -> None:
     broken = attack(plain, images, labels, args.radius)
     counter_examples = int((certified & broken).sum())
     print(
-        f"Lipschitz bound {bound:.4f}. Held-out accuracy {(lead > 0).float().mean():.3f}; at radius "
-        f"{args.radius}, under attack {(~broken).float().mean():.3f}, certified "
+        f"Lipschitz bound {bound:.4f}. Held-out accuracy {(lead > 0).float().mean():.3f}; "
+        f"at radius {args.radius}, under attack {(~broken).float().mean():.3f}, certified "
         f"{certified.float().mean():.3f}. Counter-examples: {counter_examples}"
     )
     if counter_examples:

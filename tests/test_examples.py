@@ -1,5 +1,6 @@
 """Short runs of the examples and the benchmarks."""
 
+import functools
 import re
 
 import certified
@@ -19,9 +20,11 @@ def number(after, text):
 
 
 @pytest.mark.parametrize("flags", [[], ["--compile"]], ids=["eager", "compiled"])
-def test_the_gan(flags, tmp_path, capsys):
+def test_the_gan(flags, tmp_path, capsys, monkeypatch):
     torch.compiler.reset()
-    sngan.main(["--steps", "61", "--out", str(tmp_path), *flags])
+    # Inductor takes over a minute here, and test_compile.py covers it.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    sngan.main(["--steps", "41", "--out", str(tmp_path), *flags])
     assert 0.9999 < number("median", capsys.readouterr().out) < 1.005
     assert sorted(path.name for path in tmp_path.iterdir()) == ["norms.png", "samples.png"]
 
@@ -34,7 +37,7 @@ def test_the_gan_under_torchrun(tmp_path):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    printed = python(*launch, ROOT / "examples" / "sngan.py", "--steps", "41", "--out", tmp_path)
+    printed = python(*launch, ROOT / "examples" / "sngan.py", "--steps", "21", "--out", tmp_path)
     assert 0.9999 < number("median", printed) < 1.005
 
 
