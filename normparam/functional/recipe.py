@@ -93,7 +93,8 @@ class Recipe(NamedTuple):
         if self.certified:
             target = (target - self.reserve(weight)).clamp_min(0)
         factor = scale_factor(sigma, target, self.clip)
-        return factor if correction is None else factor / correction.reshape(())
+        # The reciprocal, so that backward does not hold a buffer that DDP rewrites on each forward.
+        return factor if correction is None else factor * correction.reshape(()).reciprocal()
 
     def reserve(self, weight: Tensor) -> float:
         """The part of the target that a certificate sets aside for underflow."""

@@ -7,6 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from normparam._torch.buffers import steady
 from normparam._torch.modules import Load, buffers_of
 from normparam._torch.runtime import is_concrete
 from normparam._torch.wrappers import is_sharded, sharded_like, whole
@@ -43,8 +44,10 @@ class Norm(Stateful):
 
     def _apply_to(self, weight: Tensor, target: Tensor) -> Tensor:
         if self._recipe.certified:
-            return self._recipe.apply(weight, None, target)
-        return self._recipe.apply(weight, self.vectors, target, self.correction)
+            return self._recipe.apply(weight, None, steady(target))
+        return self._recipe.apply(
+            weight, steady(self.vectors), steady(target), steady(self.correction)
+        )
 
     def _linear(self, input: Tensor, raw: Tensor, bias: Tensor | None) -> Tensor | None:
         if type(self).forward is not Norm.forward:

@@ -76,6 +76,7 @@ def _queue(link: weakref.ref[Stateful]) -> None:
     after_backward(_flush)
 
 
+@uncompiled
 def _flush() -> None:
     with _lock:
         links = dict.fromkeys(ref() for ref in _due)
