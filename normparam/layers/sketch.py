@@ -141,6 +141,9 @@ class CompactBilinearPooling(nn.Module):
         if first.numel() == 0 or second.numel() == 0:  # the FFT refuses an empty batch
             empty: Tensor = first * second
             return empty.to(dtype)
-        spectrum = torch.fft.rfft(first, dim=self.dim) * torch.fft.rfft(second, dim=self.dim)
-        pooled: Tensor = torch.fft.irfft(spectrum, n=self.output_size, dim=self.dim)
-        return pooled.to(dtype)
+        # On the last axis: older compilers get the strides of any other FFT wrong.
+        first, second = (
+            torch.fft.rfft(t.movedim(self.dim, -1).contiguous()) for t in (first, second)
+        )
+        pooled: Tensor = torch.fft.irfft(first * second, n=self.output_size)
+        return pooled.movedim(-1, self.dim).to(dtype)
