@@ -220,7 +220,7 @@ _SLOPES: dict[str, float | Callable[[dict[str, Any]], float]] = {
     ),
     "view": lambda args: math.inf if "dtype" in args else 1.0,
     "sigmoid": 0.25,
-    "hardsigmoid": 1 / 6,
+    "hardsigmoid": 0.1666667,  # torch rounds 1 / 6 upwards
     "hardswish": 1.5,
     "silu": 1.09984,
     "mish": 1.08850,
