@@ -126,7 +126,7 @@ def draw_norms(history: dict[int, dict[str, float]], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=2200)
     parser.add_argument("--compile", action="store_true", help="run the compiled loop")
     parser.add_argument("--out", type=Path, default=Path("out"), help="where the pictures go")
     args = parser.parse_args(argv)
