@@ -39,7 +39,7 @@ def _norm(layer: nn.Module) -> str:
 
 def _same(got: Tensor, expected: Tensor) -> str:
     error = float(((got - expected).norm() / expected.norm()).detach())
-    return "ok" if error < 1e-5 else f"off by {100 * error:.{0 if error > 0.1 else 3}f}%"
+    return "ok" if error < 1e-5 else f"off by {error:.2%}"
 
 
 def _gradient(layer: nn.Module, *losses: Callable[[], Tensor]) -> Tensor:

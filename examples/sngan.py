@@ -65,12 +65,21 @@ def adam(model: nn.Module) -> torch.optim.Adam:
     return torch.optim.Adam(model.parameters(), 1e-3, betas=(0.5, 0.99), fused=True)
 
 
+def variety(images: Tensor, labels: Tensor) -> Tensor:
+    """The mean distance between two images of one digit."""
+    same = (labels[:, None] == labels).triu(1)
+    return (torch.cdist(images.flatten(1), images.flatten(1)) * same).sum() / same.sum().clamp_min(
+        1
+    )
+
+
 def train(
     generator: nn.Module,
     discriminator: nn.Module,
     steps: int,
     batch: int = 64,
     average: ModelAverage | None = None,
+    diversity: float = 0.0,
 ) -> Iterator[int]:
     """An ordinary GAN loop: nothing in it knows of the norm. Yields after each step."""
     images, labels = digits.load()
@@ -86,7 +95,10 @@ def train(
         ((1 - scores[:batch]).relu().mean() + (1 + scores[batch:]).relu().mean()).backward()
         d_optimizer.step()
         g_optimizer.zero_grad()
-        (-discriminator(fake, label).mean()).backward()
+        loss = -discriminator(fake, label).mean()
+        if diversity:  # without it, so short a run settles on one image of each digit
+            loss = loss + diversity * (variety(real, label) - variety(fake, label)).relu()
+        loss.backward()
         g_optimizer.step()
         yield step
 
@@ -136,7 +148,7 @@ def main(argv: list[str] | None = None) -> None:
 
     torch.manual_seed(rank)
     generator, discriminator = Generator(), Discriminator()
-    apply_spectral_norm(discriminator)
+    apply_spectral_norm(discriminator, block_size=16)  # training flattens these layers' spectra
     models: list[nn.Module] = [generator, discriminator]
     if ranks > 1:
         dist.init_process_group("gloo")
@@ -146,7 +158,7 @@ def main(argv: list[str] | None = None) -> None:
     average = ModelAverage(generator, [schedules.power_function(w) for w in WIDTHS], 0)
 
     history = {}
-    run = train(*models, args.steps, max(2, 64 // ranks), average)
+    run = train(*models, args.steps, max(2, 64 // ranks), average, diversity=0.5)
     for step in tqdm(run, "Training", args.steps, disable=rank > 0):
         if step % 20 == 0 and rank == 0:
             history[step] = true_norms(discriminator)
