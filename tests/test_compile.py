@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from kinds import KINDS, build, fit, images, objective
-from oracles import assert_same_layers, batch, link, loss_of, mlp, normed, raw, train, worst
+from oracles import assert_same_layers, batch, by_svd, link, loss_of, mlp, normed, raw, train, worst
 from torch import nn
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.func import functional_call
@@ -64,6 +64,49 @@ def test_hand_written_sgd_on_a_compiled_model_advances():
         (loss_of(compiled, step) + loss_of(compiled, step + 9)).backward()
         raw(model[2]).data.sub_(0.1 * raw(model[2]).grad)
     assert not torch.equal(link(model[2]).vectors, before)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1.0, 1e25])
+@pytest.mark.parametrize("conv", [False, True], ids=["Linear", "Conv"])
+def test_a_compiled_layer_scales_a_small_input_and_matches_the_svd(conv, scale):
+    plain = nn.Conv1d(6, 8, 3, padding=1, padding_mode="reflect") if conv else nn.Linear(5, 24)
+    plain.weight.data.mul_(scale)
+    layer, counter = normed(copy.deepcopy(plain), target=3), CompileCounterWithBackend("aot_eager")
+    x = torch.randn(2, 6, 5, requires_grad=True)
+    got = torch.compile(layer, backend=counter, fullgraph=True)(x)
+    kinds = (nn.functional.linear, torch.conv1d)
+    (call,) = [node for node in counter.graphs[0].graph.nodes if node.target in kinds]
+    assert call.args[1].op in ("placeholder", "get_attr")  # the raw weight
+
+    weight = plain.double().weight
+    expected = functional_call(plain, {"weight": 3 * by_svd(weight)}, x.double()).float()
+    grads = torch.autograd.grad(got.sin().sum(), (x, raw(layer)))
+    wanted = torch.autograd.grad(expected.sin().sum(), (x, weight))
+    torch.testing.assert_close(
+        (got, grads[0], grads[1] * scale),
+        (expected, wanted[0], (wanted[1] * scale).float()),
+        atol=1e-3,
+        rtol=1e-4,
+    )
+
+
+def test_a_dynamic_batch_may_outgrow_the_weight_without_recompiling():
+    model, counter = mlp(), CompileCounter()
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for size in (2, 7, 500):
+        x = torch.randn(size, 10)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert counter.frame_count == 1
+
+
+def test_compiled_autocast_takes_a_raw_weight_beyond_half_precision():
+    plain, x = nn.Linear(16, 16), torch.randn(2, 16, requires_grad=True)
+    plain.weight.data.mul_(1e8)
+    layer = torch.compile(normed(copy.deepcopy(plain)), backend="aot_eager", fullgraph=True)
+    with torch.autocast("cpu", torch.float16):
+        got = layer(x)
+    expected = x @ by_svd(plain.weight).T + plain.bias
+    torch.testing.assert_close(got.float(), expected, atol=1e-2, rtol=0)
 
 
 def test_like_blocks_share_one_graph():

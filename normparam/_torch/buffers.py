@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from normparam._torch.runtime import is_optimizing
+
 
 # A compiler would drop a plain `clone`, and save its input instead.
 @torch.library.custom_op("normparam::opaque_copy", mutates_args=())
@@ -21,7 +23,7 @@ def steady(buffer: Tensor) -> Tensor:
 
     On older torch that broadcast counts as a write, which would make the backward pass raise.
     """
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler._is_exporting_flag:
+    if not is_optimizing():
         return buffer
     if buffer.requires_grad or not (dist.is_available() and dist.is_initialized()):
         return buffer

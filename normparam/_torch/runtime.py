@@ -38,6 +38,18 @@ def is_concrete(tensor: Tensor) -> bool:
     )
 
 
+def is_optimizing() -> bool:
+    """Whether `torch.compile` is tracing, and not for an export."""
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+
+
+def is_known_smaller(size: int, other: int) -> bool:
+    """`size < other` while compiling, or False where a dynamic size would need a guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(size < other)
+
+
 def uncompiled(function: F) -> F:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(F, functools.wraps(function)(_disable_dynamo(function)))

@@ -21,6 +21,7 @@ from normparam._torch.modules import (
     convolves_as_stock,
     load_override,
 )
+from normparam._torch.runtime import is_optimizing
 from normparam.functional.conv_geometry import covers
 from normparam.functional.recipe import Recipe
 from normparam.spectral.adoption import adopt_foreign_keys
@@ -53,7 +54,8 @@ def _tensor_property(name: str) -> property:
 
 def _shortcut(layer: nn.Module) -> tuple[Link, Tensor] | None:
     """The weight's one link and its raw tensor, where the layer need not form the weight."""
-    if torch.compiler.is_compiling() or caching():
+    # An export keeps the weight, for its runtime to fold into a constant.
+    if not is_optimizing() and (torch.compiler.is_compiling() or caching()):
         return None
     chain = chains_of(layer)["weight"]
     link = lone_link(chain)

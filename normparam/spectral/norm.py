@@ -13,7 +13,7 @@ from normparam._torch.runtime import is_concrete
 from normparam._torch.wrappers import is_sharded, sharded_like, whole
 from normparam.functional.iteration import State, advanced, fingerprint, step
 from normparam.functional.matrix import no_autocast
-from normparam.spectral import quick
+from normparam.spectral import compiled, quick
 from normparam.spectral.restoring import restore
 from normparam.spectral.sharded import operator_for
 from normparam.spectral.stateful import Stateful
@@ -52,12 +52,21 @@ class Norm(Stateful):
     def _linear(self, input: Tensor, raw: Tensor, bias: Tensor | None) -> Tensor | None:
         if type(self).forward is not Norm.forward:
             return None
+        if torch.compiler.is_compiling():
+            operands = self._operands(input, raw)
+            return None if operands is None else torch.nn.functional.linear(*operands, bias)
         return quick.linear(self._recipe, buffers_of(self), input, raw, bias)
 
     def _operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
         if type(self).forward is not Norm.forward:
             return None
-        return quick.operands(self._recipe, buffers_of(self), input, raw)
+        recipe = self._recipe
+        if not torch.compiler.is_compiling():
+            return quick.operands(recipe, buffers_of(self), input, raw)
+        if not (self._bound and compiled.scales_input(recipe, input, raw)):
+            return None
+        sigma = recipe.sigma(raw, steady(self.vectors))
+        return input * recipe.factor(raw, sigma, steady(self.target), steady(self.correction)), raw
 
     def right_inverse(self, weight: Tensor) -> Tensor:
         if self._place() is None:
