@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,10 @@ from normparam.checkpoints.mean import is_blendable
 
 
 def all_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A boolean scalar on `device`. Extremes are read, since a sum could overflow."""
+    """A boolean scalar on `device`."""
+    # A finite sum is the quickest proof. An infinite one may have overflowed, and proves nothing.
+    if all(tensor.is_cpu and cmath.isfinite(tensor.sum().item()) for tensor in tensors):
+        return torch.ones((), dtype=torch.bool, device=device)
     extremes: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if is_blendable(tensor) and tensor.numel():

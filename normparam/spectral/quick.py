@@ -153,8 +153,26 @@ class _Tap(torch.autograd.Function):
 
 
 def _add_rank_one(grad: Tensor, weight: Tensor, measured: Measured) -> None:
-    along = grad.view(-1).dot(weight.reshape(-1)).item()
+    along = grad.ravel().dot(weight.ravel()).item()
     grad.addr_(measured.left, measured.right, alpha=-along / measured.square)
+
+
+def _linear_weight_grad(
+    grad: Tensor, input: Tensor, weight: Tensor, input_grad: Tensor | None, measured: Measured
+) -> Tensor:
+    factor, size = measured.factor, weight.numel()
+    if input_grad is None or input.numel() >= size:
+        result = torch.addmm(weight, grad.t(), input, beta=0, alpha=factor)
+        _add_rank_one(result, weight, measured)
+        return result
+    # The input's gradient gives the same inner product as the weight's, from fewer entries.
+    alpha = -input_grad.ravel().dot(input.ravel()).item() / measured.square
+    if size > 16 * max(input.numel(), 4096):
+        # The rank-1 term rides along as one more row of the batch.
+        rows = torch.vstack([grad * factor, measured.left * alpha])
+        return rows.t().mm(torch.vstack([input, measured.right]))
+    result = torch.addmm(weight, grad.t(), input, beta=0, alpha=factor)
+    return result.addr_(measured.left, measured.right, alpha=alpha)
 
 
 class _Linear(torch.autograd.Function):
@@ -178,18 +196,12 @@ class _Linear(torch.autograd.Function):
             return _by_autograd(ctx, lambda x, w, b: linear(x, _general(w, measured), b), grad)
         input, weight, _ = ctx.saved_tensors
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
-        scaled = grad * measured.factor
-        input_grad = scaled.mm(weight) if for_input else None
+        factor = measured.factor
+        # With beta=0 the first argument is not read: this is a scaled product in one call.
+        input_grad = torch.addmm(input, grad, weight, beta=0, alpha=factor) if for_input else None
         weight_grad = None
-        if for_weight and input_grad is not None and weight.numel() > 16 * max(input.numel(), 4096):
-            # The rank-1 term rides along as one more row of the batch.
-            along = input_grad.view(-1).dot(input.reshape(-1)).item()
-            extra = measured.left * (-along / measured.square)
-            rows = torch.vstack([scaled, extra])
-            weight_grad = rows.t().mm(torch.vstack([input, measured.right]))
-        elif for_weight:
-            weight_grad = scaled.t().mm(input)
-            _add_rank_one(weight_grad, weight, measured)
+        if for_weight:
+            weight_grad = _linear_weight_grad(grad, input, weight, input_grad, measured)
         return input_grad, weight_grad, grad.sum(0) if for_bias else None, None
 
 

@@ -62,7 +62,8 @@ def _padded(blocks: Sequence[Tensor], size: int) -> Tensor:
     """Blocks, or batches of them, as one batch whose rows are filled with zeros up to `size`."""
     batches = [block if block.ndim == 3 else block[None] for block in blocks]
     pad = torch.nn.functional.pad
-    return torch.cat([b if b.shape[2] == size else pad(b, (0, size - b.shape[2])) for b in batches])
+    batches = [b if b.shape[2] == size else pad(b, (0, size - b.shape[2])) for b in batches]
+    return batches[0] if len(batches) == 1 else torch.cat(batches)
 
 
 def _advance_together(members: Sequence[tuple[Stateful, Tensor]]) -> None:
