@@ -16,7 +16,7 @@ SECTIONS = {
     for section in (
         *(overhead.eager, overhead.cached, overhead.compiled, overhead.large_batch),
         *(overhead.registration, overhead.memory, overhead.scaling),
-        *(accuracy.accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
+        *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
         *(averaging.averaging, averaging.averaging_scaling),
         *(certified.certified, files.files, situations.situations),
     )

@@ -35,12 +35,12 @@ CONTENDERS: dict[str, Wrap] = {
 }
 
 
-def _gan_excess(setup: Setup, wrap: Wrap) -> list[float]:
+def _gan_excess(setup: Setup, wrap: Wrap, batch: int = 32, diversity: float = 0.0) -> list[float]:
     """The worst layer's excess, as the next forward would apply it, every tenth step."""
     torch.manual_seed(0)
     generator, discriminator = sngan.Generator(), normalize(sngan.Discriminator(), wrap)
     excess = []
-    for step in sngan.train(generator, discriminator, setup.pick(1000, 1), 32):
+    for step in sngan.train(generator, discriminator, setup.pick(1000, 1), batch, None, diversity):
         if step % 10 == 0:
             excess.append(_worst_excess(discriminator))
     return excess
@@ -93,6 +93,20 @@ def accuracy(setup: Setup) -> str:
     ]
     headings = ["", "Median excess", "Peak", "Median / torch's default", "Overhead (ms)"]
     return table("Excess of the true norm while training a GAN", headings, rows)
+
+
+def demo_accuracy(setup: Setup) -> str:
+    """The demo's own settings, under which the discriminator has more to learn."""
+    labels = ["torch, 1 iteration", "ours, block 8", "ours, block 16"]
+    excess = {label: _gan_excess(setup, CONTENDERS[label], 64, 0.5) for label in labels}
+    baseline, rows = max(statistics.median(excess[labels[0]]), 1e-8), []
+    for label, values in excess.items():
+        median = statistics.median(values)
+        ratio = median / baseline
+        shown = against(ratio, 1 / 30) if label == "ours, block 8" else f"{ratio:.2g}"
+        rows.append([label, f"{median:.1e}", f"{max(values):.1e}", shown])
+    headings = ["", "Median excess", "Peak", "Median / torch's default"]
+    return table("The same with the demo's diversity term, at batch 64", headings, rows)
 
 
 def flat_spectrum(setup: Setup) -> str:

@@ -68,9 +68,8 @@ def adam(model: nn.Module) -> torch.optim.Adam:
 def variety(images: Tensor, labels: Tensor) -> Tensor:
     """The mean distance between two images of one digit."""
     same = (labels[:, None] == labels).triu(1)
-    return (torch.cdist(images.flatten(1), images.flatten(1)) * same).sum() / same.sum().clamp_min(
-        1
-    )
+    distances = torch.cdist(images.flatten(1), images.flatten(1))
+    return (distances * same).sum() / same.sum().clamp_min(1)
 
 
 def train(
