@@ -2,6 +2,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most installed modules are never imported, so each is byte-compiled on first use instead.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench FORCE
 
@@ -9,7 +12,7 @@ demo: $(VENV)/.extra-examples
 	$(BIN)/python examples/sngan.py $(ARGS)
 
 test: $(VENV)/.extra-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
@@ -23,8 +26,8 @@ bench: $(VENV)/.extra-bench
 $(VENV)/.torch: FORCE
 	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@test "$$(cat $@ 2>/dev/null)" = "$(TORCH)" || \
-		{ $(BIN)/python -m pip install --quiet "$(TORCH)" && echo "$(TORCH)" > $@; }
+		{ $(INSTALL) "$(TORCH)" && echo "$(TORCH)" > $@; }
 
 $(VENV)/.extra-%: $(VENV)/.torch pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	@touch $@

@@ -64,5 +64,5 @@ def test_our_column_of_the_situations_table(name):
 @pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.count("###") == 17
+    assert capsys.readouterr().out.count("###") == 18
     assert (tmp_path / "accuracy.png").exists()
