@@ -173,6 +173,11 @@ def test_a_certified_network_is_bounded_by_one_and_left_untouched():
     assert model.training
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_tracing_passes_on_none_of_torchs_own_deprecations():
+    assert lipschitz_bound(nn.ReLU(), torch.ones(2)) == 1
+
+
 def test_several_outputs_count_together():
     assert lipschitz_bound(Apply(lambda x: {"a": 3 * x, "b": (4 * x, None)}), torch.ones(2)) == 5
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ def trace(
     model: nn.Module, example: Tensor
 ) -> tuple[fx.Graph, dict[fx.Node, Any], fx.Node, list[Any]]:
     """The graph, the values of its placeholders, the one that is the input, and its outputs."""
-    program = torch.export.export(model, (example,), strict=False).run_decompositions({})
+    with warnings.catch_warnings():
+        # torch trips its own deprecation when it copies the program; the caller can do nothing.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        program = torch.export.export(model, (example,), strict=False).run_decompositions({})
     stored = {**program.state_dict, **program.constants}
     graph, signature = program.graph, program.graph_signature
     values: dict[fx.Node, Any] = {}
