@@ -8,17 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, averaging, certified, files, overhead, situations
+from benchmarks import accuracy, averaging, certified, counts, files, overhead, situations
 from benchmarks.harness import Setup
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        *(counts.kernels, counts.advances),
         *(overhead.eager, overhead.cached, overhead.compiled, overhead.large_batch),
         *(overhead.registration, overhead.memory, overhead.scaling),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
         *(averaging.averaging, averaging.averaging_scaling),
-        *(certified.certified, files.files, situations.situations),
+        *(certified.certified, counts, files.files, situations.situations),
     )
 }
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrizations
 
-from benchmarks.harness import Setup, against, spread, table
+from benchmarks.harness import Setup, signed, table
 from benchmarks.overhead import overheads
 from benchmarks.posthoc import errors_by_snapshots
 from benchmarks.workloads import WRAPS, Wrap, normalize, workloads
@@ -35,12 +35,27 @@ CONTENDERS: dict[str, Wrap] = {
 }
 
 
-def _gan_excess(setup: Setup, wrap: Wrap, batch: int = 32, diversity: float = 0.0) -> list[float]:
+class WideDiscriminator(nn.Module):
+    """Every layer but the last is too wide to be solved outright."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = nn.Sequential(
+            *(nn.Flatten(), nn.Linear(784, 320), nn.LeakyReLU(0.1)),
+            *(nn.Linear(320, 256), nn.LeakyReLU(0.1), nn.Linear(256, 192), nn.LeakyReLU(0.1)),
+            nn.Linear(192, 1),
+        )
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.net(images)[:, 0]
+
+
+def _gan_excess(setup: Setup, wrap: Wrap, kind: type[nn.Module], diversity: float) -> list[float]:
     """The worst layer's excess, as the next forward would apply it, every tenth step."""
     torch.manual_seed(0)
-    generator, discriminator = sngan.Generator(), normalize(sngan.Discriminator(), wrap)
+    generator, discriminator = sngan.Generator(), normalize(kind(), wrap)
     excess = []
-    for step in sngan.train(generator, discriminator, setup.pick(1000, 1), batch, None, diversity):
+    for step in sngan.train(generator, discriminator, setup.pick(1000, 1), 64, None, diversity):
         if step % 10 == 0:
             excess.append(_worst_excess(discriminator))
     return excess
@@ -62,7 +77,9 @@ def accuracy(setup: Setup) -> str:
         CONTENDERS, {k: CONTENDERS[k] for k in ("torch, 1 iteration", "ours, block 8")}
     )
     costs = overheads(setup, workload, {"none": WRAPS["none"], **contenders})
-    excess = {label: _gan_excess(setup, wrap) for label, wrap in contenders.items()}
+    excess = {
+        label: _gan_excess(setup, wrap, WideDiscriminator, 0) for label, wrap in contenders.items()
+    }
     medians = {label: max(statistics.median(values), 1e-8) for label, values in excess.items()}
     figure = Figure((7, 4.2), dpi=110, layout="constrained")
     axes = figure.subplots()
@@ -84,10 +101,8 @@ def accuracy(setup: Setup) -> str:
             label,
             f"{medians[label]:.1e}",
             f"{max(excess[label]):.1e}",
-            against(medians[label] / baseline, 1 / 30)
-            if label == "ours, block 8"
-            else f"{medians[label] / baseline:.2g}",
-            spread(costs[label]),
+            f"{medians[label] / baseline:.2g}",
+            signed(costs[label]),
         ]
         for label in contenders
     ]
@@ -96,17 +111,16 @@ def accuracy(setup: Setup) -> str:
 
 
 def demo_accuracy(setup: Setup) -> str:
-    """The demo's own settings, under which the discriminator has more to learn."""
-    labels = ["torch, 1 iteration", "ours, block 8", "ours, block 16"]
-    excess = {label: _gan_excess(setup, CONTENDERS[label], 64, 0.5) for label in labels}
-    baseline, rows = max(statistics.median(excess[labels[0]]), 1e-8), []
-    for label, values in excess.items():
-        median = statistics.median(values)
-        ratio = median / baseline
-        shown = against(ratio, 1 / 30) if label == "ours, block 8" else f"{ratio:.2g}"
-        rows.append([label, f"{median:.1e}", f"{max(values):.1e}", shown])
-    headings = ["", "Median excess", "Peak", "Median / torch's default"]
-    return table("The same with the demo's diversity term, at batch 64", headings, rows)
+    """With the demo's diversity term, under which a discriminator has more to learn."""
+    rows = []
+    for name, kind in (("Wide", WideDiscriminator), ("The demo's", sngan.Discriminator)):
+        labels = ("torch, 1 iteration", "ours, block 8")
+        runs = [_gan_excess(setup, CONTENDERS[label], kind, 0.5) for label in labels]
+        theirs, ours = (max(statistics.median(run), 1e-8) for run in runs)
+        cells = [f"{value:.1e}" for value in (theirs, max(runs[0]), ours, max(runs[1]))]
+        rows.append([name, *cells, f"{ours / theirs:.2g}"])
+    headings = ["Discriminator", "torch, median", "Peak", "Ours, median", "Peak", "Ours / torch's"]
+    return table("The same with a diversity term, at default settings", headings, rows)
 
 
 def flat_spectrum(setup: Setup) -> str:

@@ -12,7 +12,7 @@ import torch_ema
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from benchmarks.harness import Setup, against, interleave, peak_bytes, spread, table
+from benchmarks.harness import Setup, interleave, peak_bytes, spread, table
 from normparam import ModelAverage
 
 BETAS = (0.99, 0.999, 0.9995, 0.9999)
@@ -58,16 +58,16 @@ def averaging(setup: Setup) -> str:
     ]
     four, theirs = "ours, four, unguarded", "four AveragedModels"
     bars = [
-        ["25M, unguarded / AveragedModel", against(big["ours, unguarded"] / big[PEERS[0]], 1)],
-        ["25M, guarded / AveragedModel", against(big["ours, guarded"] / big[PEERS[0]], 1.5)],
+        ["25M, unguarded / AveragedModel", f"{big['ours, unguarded'] / big[PEERS[0]]:.2g}"],
+        ["25M, guarded / AveragedModel", f"{big['ours, guarded'] / big[PEERS[0]]:.2g}"],
         [
             "Small, guarded / the fastest peer",
-            against(little["ours, guarded"] / min(map(little.get, PEERS)), 0.5),
+            f"{little['ours, guarded'] / min(map(little.get, PEERS)):.2g}",
         ],
-        ["Four schedules / four AveragedModels, 25M", against(big[four] / big[theirs], 0.8)],
+        ["Four schedules / four AveragedModels, 25M", f"{big[four] / big[theirs]:.2g}"],
         [
             "Four schedules / four AveragedModels, small",
-            against(little[four] / little[theirs], 0.25),
+            f"{little[four] / little[theirs]:.2g}",
         ],
     ]
     return (

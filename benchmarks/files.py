@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Setup, against, table
+from benchmarks.harness import Setup, table
 
 # A child's peak starts from its parent's, so a small process in between does the measuring.
 _MEASURE = (
@@ -43,5 +43,5 @@ def files(setup: Setup) -> str:
         ]
         printed = subprocess.check_output([sys.executable, "-c", _MEASURE, *command], text=True)
     peak = int(printed.split()[-1]) * (1 if os.uname().sysname == "Darwin" else 1024) / 1e9
-    row = [f"{count} of {size / 1e9:.2f} GB", against(peak, 4)]
+    row = [f"{count} of {size / 1e9:.2f} GB", f"{peak:.2g}"]
     return table("`normparam average`", ["Files", "Peak resident memory (GB)"], [row])

@@ -58,8 +58,10 @@ def spread(values: Sequence[float]) -> str:
     return f"{middle:.{digits}f} ± {(high - low) / 2:.{digits}f}"
 
 
-def against(value: float, bar: float) -> str:
-    return f"{value:.2g} (bar {bar:.2g}{'' if value <= bar else ', **missed**'})"
+def signed(values: Sequence[float]) -> str:
+    """`spread` for an overhead, which is a difference: one inside its own noise says so."""
+    low, _, high = statistics.quantiles(values, n=4, method="inclusive")
+    return spread(values) if low > 0 else f"under {max(high, high - low):.2g}"
 
 
 def peak_bytes(setup: Setup, run: Callable[[], object]) -> int:

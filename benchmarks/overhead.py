@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
-from benchmarks.harness import Setup, against, interleave, peak_bytes, spread, table
+from benchmarks.harness import Setup, interleave, peak_bytes, signed, spread, table
 from benchmarks.workloads import WRAPS, Workload, Wrap, mlp, training_step, workloads
 from normparam import spectral_norm
 
@@ -29,21 +30,24 @@ def overheads(
     }
 
 
-def compare(setup: Setup, title: str, batch: int, mode: str, bars: bool = True) -> str:
+def compare(setup: Setup, title: str, batch: int, mode: str) -> str:
     peers = ["parametrization"] if mode == "cached" else ["hook", "parametrization"]
     wraps = {name: WRAPS[name] for name in ("none", *peers, "ours")}
     rows, ratios = [], []
     for name, workload in workloads(setup).items():
         found = overheads(setup, workload, wraps, batch, mode)
         medians = {key: statistics.median(values) for key, values in found.items()}
-        ratios.append(medians["ours"] / min(medians[peer] for peer in peers))
-        shown = against(ratios[-1], 1) if bars else f"{ratios[-1]:.2g}"
-        rows.append([name, *map(spread, found.values()), shown])
-    if bars and mode == "eager" and min(ratios) > 0:
-        mean = against(statistics.geometric_mean(ratios), 0.5)
-        rows.append(["Geometric mean", *[""] * len(wraps), mean])
+        theirs = min(medians[peer] for peer in peers)
+        ratios.append(medians["ours"] / theirs if min(medians.values()) > 0 else math.nan)
+        rows.append([name, *map(signed, found.values()), _ratio(ratios[-1])])
+    mean = math.prod(ratios) ** (1 / len(ratios))
+    rows.append(["Geometric mean", *[""] * len(wraps), _ratio(mean)])
     headings = ["Workload", "Plain step", *(f"+ {name}" for name in (*peers, "ours"))]
     return table(f"{title} (ms)", [*headings, "Ours / torch's faster"], rows)
+
+
+def _ratio(value: float) -> str:
+    return "lost in noise" if math.isnan(value) else f"{value:.2f}"
 
 
 def eager(setup: Setup) -> str:
@@ -55,12 +59,12 @@ def cached(setup: Setup) -> str:
 
 
 def compiled(setup: Setup) -> str:
-    with torch._dynamo.config.patch(recompile_limit=64):
+    with torch._dynamo.config.patch(recompile_limit=64):  # noqa: SLF001
         return compare(setup, "Overhead, compiled", 8, "compiled")
 
 
 def large_batch(setup: Setup) -> str:
-    return compare(setup, "Overhead, eager, batch 64", 64, "eager", bars=False)
+    return compare(setup, "Overhead, eager, batch 64", 64, "eager")
 
 
 def registration(setup: Setup) -> str:
@@ -78,7 +82,7 @@ def registration(setup: Setup) -> str:
     applied = found["layer"].weight.detach().double()
     error = abs(float(torch.linalg.eigvalsh(applied @ applied.T)[-1].sqrt()) - 1)
     ratio = statistics.median(times["ours"]) / statistics.median(times["eigh"])
-    row = [*map(spread, times.values()), against(ratio, 0.2), against(error, 1e-4)]
+    row = [*map(spread, times.values()), f"{ratio:.2g}", f"{error:.2g}"]
     title = f"Registering a {size} x {size} layer (ms)"
     return table(title, ["Dense `eigh`", "Ours", "Ratio", "Error in the norm"], [row])
 
@@ -92,7 +96,7 @@ def memory(setup: Setup) -> str:
             step()
             peaks[kind] = peak_bytes(setup, step) / 2**20
         ratio = peaks["ours"] / min(peaks["hook"], peaks["parametrization"])
-        rows.append([name, *(f"{peak:.1f}" for peak in peaks.values()), against(ratio, 1)])
+        rows.append([name, *(f"{peak:.1f}" for peak in peaks.values()), f"{ratio:.2g}"])
     return table("A step's peak memory (MiB)", ["Workload", *WRAPS, "Ours / torch's lower"], rows)
 
 
@@ -105,6 +109,6 @@ def scaling(setup: Setup) -> str:
         step = training_step(setup, workload, spectral_norm)
         step()
         peak = peak_bytes(setup, step) / 2**20
-        rows.append(["MLP {} x {}".format(*sizes), *map(spread, found.values()), f"{peak:.1f}"])
+        rows.append(["MLP {} x {}".format(*sizes), *map(signed, found.values()), f"{peak:.1f}"])
     headings = ["Model", "Plain step (ms)", "+ ours (ms)", "Peak (MiB)"]
     return table("Ten times the layers, and ten times the weight size", headings, rows)

@@ -7,6 +7,7 @@ torchrun --nproc-per-node 2 examples/sngan.py
 from __future__ import annotations
 
 import argparse
+import copy
 import os
 import statistics
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from tqdm import tqdm
 
 from normparam import ModelAverage, apply_spectral_norm, fold, schedules
 
 NOISE = 48
 WIDTHS = (0.02, 0.05, 0.10)
+History = dict[int, dict[str, float]]
 
 
 class Generator(nn.Module):
@@ -103,8 +106,20 @@ def train(
 
 
 def true_norms(discriminator: nn.Module) -> dict[str, float]:
-    weights = fold(discriminator).named_parameters()
-    return {name: digits.true_norm(weight) for name, weight in weights if weight.ndim > 1}
+    """Of the weights that the next forward would apply. On a copy, since torch's reads write."""
+    layers = copy.deepcopy(discriminator).named_modules()
+    return {n: digits.true_norm(layer.weight) for n, layer in layers if is_parametrized(layer)}
+
+
+def norms_under_torch(steps: int) -> History:
+    """The same run, with torch's spectral norm in place of ours."""
+    torch.manual_seed(0)
+    generator, discriminator = Generator(), Discriminator()
+    for layer in list(discriminator.modules()):
+        if hasattr(layer, "weight"):
+            nn.utils.parametrizations.spectral_norm(layer)
+    run = tqdm(train(generator, discriminator, steps, diversity=0.5), "With torch's", steps)
+    return {step: true_norms(discriminator) for step in run if step % 20 == 0}
 
 
 def draw_samples(average: ModelAverage, path: Path) -> None:
@@ -124,14 +139,16 @@ def draw_samples(average: ModelAverage, path: Path) -> None:
     figure.savefig(path)
 
 
-def draw_norms(history: dict[int, dict[str, float]], path: Path) -> None:
-    figure = Figure((8, 3.5), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for name in history[0]:
-        axes.plot(list(history), [norms[name] for norms in history.values()], label=name, lw=1)
-    axes.set(xlabel="step", ylabel="true norm (float64 SVD)", title="Discriminator layers")
-    axes.ticklabel_format(useOffset=False)
-    axes.legend(fontsize=8)
+def draw_norms(histories: dict[str, History], path: Path) -> None:
+    figure = Figure((9, 3.5), dpi=110, layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, (title, history) in zip(panels, histories.items(), strict=True):
+        for name in history[0]:
+            axes.plot(list(history), [norms[name] for norms in history.values()], label=name, lw=1)
+        axes.set(xlabel="step", title=title)
+        axes.ticklabel_format(useOffset=False)
+    panels[0].set_ylabel("true norm of each discriminator layer")
+    panels[1].legend(fontsize=8)
     figure.savefig(path)
 
 
@@ -147,7 +164,7 @@ def main(argv: list[str] | None = None) -> None:
 
     torch.manual_seed(rank)
     generator, discriminator = Generator(), Discriminator()
-    apply_spectral_norm(discriminator, block_size=16)  # training flattens these layers' spectra
+    apply_spectral_norm(discriminator)
     models: list[nn.Module] = [generator, discriminator]
     if ranks > 1:
         dist.init_process_group("gloo")
@@ -167,12 +184,13 @@ def main(argv: list[str] | None = None) -> None:
     if rank == 0:
         args.out.mkdir(parents=True, exist_ok=True)
         draw_samples(average, args.out / "samples.png")
-        draw_norms(history, args.out / "norms.png")
-        worst = [max(norms.values()) for norms in history.values()]
-        print(
-            f"The discriminator's worst true norm: median {statistics.median(worst):.5f}, "
-            f"peak {max(worst):.5f}\nWrote {args.out / 'samples.png'} and {args.out / 'norms.png'}"
-        )
+        histories = {"torch": norms_under_torch(args.steps), "normparam": history}
+        draw_norms(histories, args.out / "norms.png")
+        for name, each in histories.items():
+            worst = [max(norms.values()) for norms in each.values()]
+            median, peak = statistics.median(worst), max(worst)
+            print(f"The worst true norm under {name}: median {median:.5f}, peak {peak:.5f}")
+        print(f"Wrote {args.out / 'samples.png'} and {args.out / 'norms.png'}")
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@
 from normparam import checkpoints, functional, layers, posthoc, schedules
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.soup import soup
-from normparam.diagnostics.audit import audit
-from normparam.diagnostics.lipschitz import lipschitz_bound
+from normparam.diagnostics.audit.report import audit
+from normparam.diagnostics.lipschitz.bound import lipschitz_bound
+from normparam.spectral.apply import apply_spectral_norm
 from normparam.spectral.conv_norm import ConvSpectralNorm
 from normparam.spectral.fold import fold
 from normparam.spectral.frontends import advance, remove_spectral_norm, spectral_norm
 from normparam.spectral.matrix_norm import SN, SpectralNorm
 from normparam.spectral.raw import raw_weights
 from normparam.spectral.scaled import ScaledLR
-from normparam.spectral.selection import apply_spectral_norm
 
 __version__ = "0.1.0"
 

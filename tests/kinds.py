@@ -1,9 +1,14 @@
-"""One small model under each parametrization, for the tests that cross them with situations."""
+"""Small models under each parametrization, for the tests that cross them with situations."""
+
+import warnings
 
 import torch
+from oracles import normed, plain_mlp, train
 from torch import nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.parametrize import register_parametrization
 
-from normparam import apply_spectral_norm
+from normparam import ModelAverage, apply_spectral_norm, posthoc, schedules
 
 KINDS = {
     "power": {},
@@ -39,3 +44,36 @@ def fit(model, run=None, steps=5, step=None):
         optimizer.zero_grad()
         objective((model if run is None else run)(images(number))).backward()
         optimizer.step() if step is None else step(optimizer)
+
+
+def old_weight_norm(layer, name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return nn.utils.weight_norm(layer, name)
+
+
+WRAPS = {
+    "ours": normed,
+    "hook": nn.utils.spectral_norm,
+    "parametrization": parametrizations.spectral_norm,
+    "weight norm": parametrizations.weight_norm,
+    "old weight norm": old_weight_norm,
+    "user's": lambda layer, name: register_parametrization(layer, name, nn.Tanh()),
+}
+
+
+WIDTHS = [schedules.power_function(0.05), schedules.power_function(0.10)]
+
+
+def record(folder, seed=0, steps=(5, 10, 15, 20)):
+    model = plain_mlp(seed=seed).append(nn.BatchNorm1d(3))
+    model[2].bias = model[0].bias
+    average = ModelAverage(model, [0.9, *WIDTHS], 2)
+
+    def after():
+        average.update_average()
+        if average.num_updates_tracked - 2 in (0, *steps):
+            posthoc.save_snapshot(average, folder)
+
+    train(model, max(steps) + 2, after=after)
+    return average

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normparam._torch import rnn
-from normparam._torch.chains import chains_of
+from normparam._torch.lists import lists_of
 
-Members = Callable[[type[nn.Module], tuple[str, ...]], dict[str, Any]]
+Behaviour = Callable[[type[nn.Module], tuple[str, ...]], dict[str, Any]]
 """Gives the properties and methods of the class for a base and its parametrized names."""
 
 
@@ -49,7 +49,7 @@ def supported() -> bool:
 
     class Probe(nn.Module):
         def register_buffer(self, name: str, tensor: Tensor | None, *args: Any) -> None:
-            seen.append((_is_generated(type(self)), name in vars(type(self)), [*chains_of(self)]))
+            seen.append((_is_generated(type(self)), name in vars(type(self)), [*lists_of(self)]))
             super().register_buffer(name, tensor, *args)
 
     probe = Probe()
@@ -65,18 +65,18 @@ def supported() -> bool:
 
 
 @functools.cache
-def shared_class(base: Any, names: tuple[str, ...], members: Members) -> type[Any]:
+def shared_class(base: Any, names: tuple[str, ...], behaviour: Behaviour) -> type[Any]:
     """The class of every `base` layer whose tensors `names` are parametrized."""
-    own = members(base, names) if names else {}
+    own = behaviour(base, names) if names else {}
 
     def undoing_removal(register: Callable[..., None]) -> Callable[..., None]:
-        # torch deletes the property from the class, drops the chain, then registers the tensor.
+        # torch deletes the property from the class, drops the list, then registers the tensor.
         def method(self: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
-            if name not in names or name in chains_of(self):
+            if name not in names or name in lists_of(self):
                 return register(self, name, *args, **kwargs)
             setattr(cls, name, own[name])
             rest = tuple(other for other in names if other != name)
-            object.__setattr__(self, "__class__", shared_class(base, rest, members))
+            object.__setattr__(self, "__class__", shared_class(base, rest, behaviour))
             register(self, name, *args, **kwargs)
             if not rest:
                 rnn.restore_weight_list(self)
@@ -87,7 +87,6 @@ def shared_class(base: Any, names: tuple[str, ...], members: Members) -> type[An
         # Tracers and the compiler recognise parametrized layers by this module name.
         "__module__": parametrize.__name__,
         "_normparam_base": base,
-        **(rnn.overrides(base) if names and issubclass(base, nn.RNNBase) else {}),
         **own,
     }
     for method in ("register_parameter", "register_buffer"):
@@ -97,16 +96,16 @@ def shared_class(base: Any, names: tuple[str, ...], members: Members) -> type[An
     return cls
 
 
-def share(layer: nn.Module, added: str, members: Members) -> bool:
+def share(layer: nn.Module, added: str, behaviour: Behaviour) -> bool:
     """Move `layer`, on which torch is registering `added`, to its shared class if that is safe."""
     if not (supported() and _is_generated(type(layer))):
         return False
-    existing = chains_of(layer)
+    existing = lists_of(layer)
     if added not in existing:
         delattr(type(layer), added)  # torch has just put it on a class that others may be using
     names = tuple(sorted({*existing, added}))
     base: Any = base_class(layer)
-    object.__setattr__(layer, "__class__", shared_class(base, names, members))
+    object.__setattr__(layer, "__class__", shared_class(base, names, behaviour))
     rnn.drop_weight_list(layer)
     return True
 
@@ -117,4 +116,4 @@ def reduced(layer: nn.Module, rebuild: Callable[..., nn.Module]) -> tuple[Any, .
     _, _, state, *rest = stock
     if isinstance(state, dict):
         state = {key: value for key, value in state.items() if key != "_compiled_call_impl"}
-    return (rebuild, (base_class(layer), tuple(sorted(chains_of(layer)))), state, *rest)
+    return (rebuild, (base_class(layer), tuple(sorted(lists_of(layer)))), state, *rest)

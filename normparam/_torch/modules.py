@@ -141,6 +141,7 @@ def cast_override(base: type[nn.Module], after: Callable[[Any], None]) -> dict[s
 
 
 EXTRA_STATE_KEY = "_extra_state"
+PARAMETERS_FIELD = "_parameters"
 RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map
 from torch.utils.hooks import RemovableHandle
 
@@ -20,22 +21,57 @@ _transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _tracing = torch._C._is_tracing
 _batched = torch._C._functorch.is_legacy_batchedtensor
+_captured: list[object] = []
 
 foreach_copy_ = torch._foreach_copy_
 map_leaves = tree_map
 
 
-def is_concrete(tensor: Tensor) -> bool:
-    """Whether `tensor` is ordinary data, with no compiler, tracer or transform looking on."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN
-        or _transforming()
-        or _dispatch_modes()
-        or _tracing()
-        or forward_ad._current_level >= 0
-        or _batched(tensor)
+def _is_observed() -> bool:
+    """Whether one of torch's compilers, tracers or transforms is looking on.
+
+    Someone else's dispatch mode does not count: a profiler must see the code that normally runs.
+    """
+    if torch.compiler.is_compiling() or _transforming() or _tracing():
+        return True
+    modes = _get_current_dispatch_mode_stack() if _dispatch_modes() else ()
+    return forward_ad._current_level >= 0 or any(
+        type(mode).__module__.startswith("torch.") for mode in modes
     )
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether `tensor` is ordinary data, on which operations simply run."""
+    return not _is_observed() and type(tensor) in _PLAIN and not _batched(tensor)
+
+
+def constants(make: F) -> F:
+    """Cache a function that makes constant tensors, except where they would be traced."""
+    # A tensor made in inference mode could never take part in a backward pass.
+    cache = functools.lru_cache(maxsize=256)(torch.inference_mode(False)(make))
+
+    def function(*args: Any) -> Any:
+        if _is_observed():
+            return make(*args)
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return cache(*args)
+        misses = cache.cache_info().misses
+        _captured.append(cache(*args))  # the CUDA graph holds its address for good
+        if cache.cache_info().misses > misses:
+            cache.cache_clear()  # it has no values until the graph is replayed
+        return _captured[-1]
+
+    return cast(F, functools.wraps(make)(function))
+
+
+def rows_of_length(rows: Tensor, length: Tensor) -> Tensor:
+    """Each real row rescaled to its `length`, in one kernel."""
+    return torch._weight_norm(rows, length, 0)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of in-place writes. It misses fused optimizers, and writes through `.data`."""
+    return tensor._version
 
 
 def is_optimizing() -> bool:
@@ -58,6 +94,11 @@ def uncompiled(function: F) -> F:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` without its Python preamble, which only serves `torch.func`."""
     return cast(Callable[..., Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
+
+
+def calls_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether torch has wrapped this `step`. accelerate's and Lightning's wrappers are not."""
+    return bool(getattr(type(optimizer).step, "hooked", False))
 
 
 def after_backward(callback: Callable[[], None]) -> None:

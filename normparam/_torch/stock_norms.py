@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm as SpectralHook
 from torch.nn.utils.weight_norm import WeightNorm as WeightHook
 
-from normparam._torch.chains import chains_of, links_of, originals_of
+from normparam._torch.lists import lists_of, members_of, originals_of
 
 Hook = SpectralHook | WeightHook
 VECTOR_KEYS = ("_u", "_v")
@@ -38,7 +38,7 @@ def hook_value(layer: nn.Module, hook: Hook) -> Tensor:
 
 
 def is_spectral(candidate: object) -> bool:
-    """Whether a hook or a link is torch's spectral norm."""
+    """Whether a hook or a member is torch's spectral norm."""
     return isinstance(candidate, SpectralHook | parametrizations._SpectralNorm)
 
 
@@ -79,15 +79,15 @@ def spectral_vectors(
         if isinstance(hook, SpectralHook):
             raw, u, v = (getattr(layer, name) for name in hook_tensors(hook))
             yield raw.detach, hook.dim, u, v
-    for chain in chains_of(layer).values():
-        links = links_of(chain)
-        for index, link in enumerate(links):
-            if isinstance(link, parametrizations._SpectralNorm) and hasattr(link, "_u"):
+    for plist in lists_of(layer).values():
+        members = members_of(plist)
+        for index, member in enumerate(members):
+            if isinstance(member, parametrizations._SpectralNorm) and hasattr(member, "_u"):
 
-                def read(chain: Any = chain, prefix: list[nn.Module] = links[:index]) -> Tensor:
-                    values = originals_of(chain)
+                def read(plist: Any = plist, prefix: list[nn.Module] = members[:index]) -> Tensor:
+                    values = originals_of(plist)
                     for earlier in prefix:
                         values = [earlier(*values)]
                     return values[0]
 
-                yield read, link.dim, link._u, link._v
+                yield read, member.dim, member._u, member._v

@@ -79,7 +79,12 @@ def is_fsdp(module: nn.Module) -> bool:
 
 def whole(tensor: Tensor) -> Tensor:
     """The full tensor. For a sharded one, every rank must call this."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    # An offloaded shard is not on the device where its process group works.
+    moved: Any = tensor.to(tensor.device_mesh.device_type)
+    full: Tensor = moved.full_tensor().to(tensor.device)
+    return full
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.runtime import uncompiled
-from normparam.spectral.triggers import advance_optimizer
+from normparam.spectral.triggers import advance_once, stepping
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -23,19 +22,6 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _is_nested(optimizer: Optimizer) -> bool:
-    """Whether this optimizer's own `step` is still running: `super().step()` fires hooks too.
-
-    The stack is asked, since a depth counter would stay wrong after a step that raised.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "step" and frame.f_locals.get("self") is optimizer:
-            return True
-        frame = frame.f_back
-    return False
-
-
 def after_each_step(optimizer: Optimizer, call: Callable[[Tensor | None], None]) -> RemovableHandle:
     """Call `call` after each step, once spectral-norm state has advanced.
 
@@ -45,9 +31,10 @@ def after_each_step(optimizer: Optimizer, call: Callable[[Tensor | None], None])
 
     @uncompiled
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if _is_nested(optimizer):
+        if optimizer in stepping():
             return
-        advance_optimizer(optimizer)  # torch runs an optimizer's own hooks before the global ones
+        # torch runs an optimizer's own hooks before the global ones.
+        advance_once(optimizer, kwargs)
         overflow = getattr(optimizer, "found_inf", None)
         call(overflow.sum() == 0 if isinstance(overflow, Tensor) else None)
 

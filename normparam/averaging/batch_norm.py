@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normparam._checks import check_count
 from normparam._torch.modules import in_mode, is_batch_norm
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import resolve, unwrap
 from normparam.averaging.swapping import swapped
 from normparam.averaging.tracker import Tracker
-from normparam.functional.spectral import check_count
 
 Forward = Callable[[nn.Module, Any], object]
 STATISTICS = ("running_mean", "running_var")

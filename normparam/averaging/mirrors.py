@@ -12,17 +12,17 @@ from normparam._torch import stock_norms
 from normparam._torch.modules import buffers_of, is_saved
 from normparam._torch.wrappers import whole
 from normparam.averaging.tracker import Tracker
-from normparam.functional.spectral import singular_pair
+from normparam.linalg.exact import singular_pair
 from normparam.spectral.fold import fold, independent_copy, layers_of
-from normparam.spectral.stateful import Stateful
+from normparam.spectral.norm import Norm
 
 
 def solve_afresh(modules: list[nn.Module]) -> None:
     """Fit spectral-norm state, ours and torch's, to raw weights that have just been overwritten."""
     with torch.no_grad():
         for module in modules:
-            if isinstance(module, Stateful):
-                module._refit(always=True)
+            if isinstance(module, Norm):
+                module.refit(always=True)
             for weight, dim, u, v in stock_norms.spectral_vectors(module):
                 left, right, _ = singular_pair(whole(weight()), dim)
                 u.copy_(left)

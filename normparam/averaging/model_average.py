@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from normparam._checks import check_count
 from normparam._torch.modules import EXTRA_STATE_KEY, Hooked, Load, is_batch_norm, join
 from normparam._torch.runtime import uncompiled
 from normparam._torch.wrappers import resolve
@@ -21,7 +22,6 @@ from normparam.averaging.schedules import Constant, Schedule, check_beta
 from normparam.averaging.sources import Policy
 from normparam.averaging.tracker import Options, Tracker
 from normparam.checkpoints import native
-from normparam.functional.spectral import check_count
 from normparam.spectral.fold import layers_of
 
 Beta = float | Schedule | Sequence[float | Schedule]
@@ -267,3 +267,8 @@ class ModelAverage(Hooked):
         native.check_version(state.pop("_format"), "The pickled ModelAverage")
         nn.Module.__setstate__(self, state)
         self._start(Tracker.restored(state["_tracker"], self.module))
+
+
+def tracker_of(average: ModelAverage) -> Tracker:
+    """For the rest of this package. An attribute would have to stay for good."""
+    return average._tracker  # noqa: SLF001

@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from normparam.functional.spectral import check_positive
+from normparam._checks import check_positive
 
 Schedule = Callable[[int], float]
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normparam._torch.wrappers import whole
-from normparam.averaging.model_average import ModelAverage
+from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.schedules import PowerFunction
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
@@ -106,7 +106,7 @@ def save_snapshot(average: ModelAverage, folder: str | os.PathLike[str]) -> list
     Each file appears whole or not at all. Before `start_iteration` has passed there is no
     average, and nothing is written. With a sharded model, call it on all ranks: rank 0 writes.
     """
-    tracker = average._tracker
+    tracker = tracker_of(average)
     schedules = enumerate(tracker.options.schedules)
     gammas = {str(at): each.gamma for at, each in schedules if isinstance(each, PowerFunction)}
     if not gammas or not tracker.options.folded:

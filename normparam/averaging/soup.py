@@ -12,7 +12,7 @@ from normparam._torch.layer_class import base_class
 from normparam.averaging.sources import Inventory
 from normparam.averaging.stack import stacked
 from normparam.checkpoints.mean import first_difference, is_blendable, shapes_of, shares
-from normparam.functional.matrix import working_dtype
+from normparam.linalg.matrix import working_dtype
 from normparam.spectral.fold import fold, layers_of
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from normparam._torch import stock_norms
-from normparam._torch.chains import chains_of, lone_link
+from normparam._torch.lists import lists_of, lone_member
 from normparam._torch.modules import (
     buffers_of,
     children_of,
@@ -22,7 +22,7 @@ from normparam._torch.modules import (
 )
 from normparam._torch.wrappers import is_fsdp, is_sharded, local
 from normparam.checkpoints.mean import is_blendable
-from normparam.functional.iteration import State
+from normparam.linalg.state import State
 from normparam.spectral.fold import applied, derived_names, layers_of, raw_tensors
 from normparam.spectral.norm import Norm
 
@@ -66,7 +66,7 @@ class Live(NamedTuple):
     """The live model at one moment: this rank's tensors, some still to be scaled by a factor."""
 
     tensors: list[Tensor]
-    factors: dict[int, Tensor | float]
+    factors: dict[int, Tensor]
 
 
 def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, dict[str, Any] | None]]:
@@ -145,12 +145,12 @@ class Inventory:
         tensors: list[Any] = [table.get(name) for table, name in self._slots]
         factors = {}
         for at, source in self._derived:
-            chain = chains_of(source.layer).get(source.attribute)
-            link = None if chain is None else lone_link(chain)
-            if isinstance(link, Norm) and type(link).forward is Norm.forward:
+            plist = lists_of(source.layer).get(source.attribute)
+            member = None if plist is None else lone_member(plist)
+            if isinstance(member, Norm) and type(member).forward is Norm.forward:
                 # The raw weight and a scalar, so that no normalized copy is made.
                 tensors[at] = source.raw().detach()
-                factors[at] = link._factor(tensors[at])
+                factors[at] = member.factor(tensors[at])
             else:
                 tensors[at] = source.value()
         return Live([local(t) for t in tensors] if self.sharded else tensors, factors)

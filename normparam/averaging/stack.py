@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from normparam._torch.runtime import foreach_copy_
 from normparam.averaging.sources import Live, Policy
 from normparam.checkpoints.mean import is_blendable
-from normparam.functional.matrix import working_dtype
+from normparam.linalg.matrix import working_dtype
 
 _SMALL = 2**14  # tensors up to this size are packed, since a call costs more than their arithmetic
 _CHUNK = 2**19  # the most entries that a temporary holds
@@ -163,8 +163,8 @@ class Stack:
         for at, factor in live.factors.items():
             if at in self._slot_of:
                 slot = self._slot_of[at]
-                slot.mul_(factor.to(slot.device) if isinstance(factor, Tensor) else factor)
-            elif isinstance(factor, Tensor):
+                slot.mul_(factor.to(slot.device))
+            else:
                 scalars.append(factor)
         rest = self._large + self._frozen + [at for at in self._copied if at not in self.unguarded]
         return [pack.scratch for pack in self._packs] + [live.tensors[at] for at in rest] + scalars

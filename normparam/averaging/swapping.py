@@ -11,23 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch import stock_norms
-from normparam._torch.chains import chains_of, links_of, relinked
+from normparam._torch.lists import lists_of, members_of, with_members
 from normparam._torch.modules import Hooked, buffers_of
 from normparam._torch.wrappers import is_sharded, local, whole
 from normparam.averaging.mirrors import solve_afresh
 from normparam.averaging.sources import Source, reshard
 from normparam.averaging.tracker import Tracker
 from normparam.checkpoints.reading import gains
-from normparam.functional.matrix import double
+from normparam.linalg.matrix import on_host
+from normparam.spectral.base import ours_in
 from normparam.spectral.fold import raw_tensors
-from normparam.spectral.link import own_links
+from normparam.spectral.norm import Norm
 from normparam.spectral.raw import Constant, Passthrough
-from normparam.spectral.restoring import hold
-from normparam.spectral.stateful import Stateful
 
 
 class _Unsaveable(Passthrough, Hooked):
-    """Marks a bypassed chain, whose keys would not describe the weight that it applies."""
+    """Marks a bypassed list, whose keys would not describe the weight that it applies."""
 
     def _on_save(self, state: dict[str, Any], prefix: str) -> None:
         raise RuntimeError(
@@ -51,11 +50,13 @@ def _preserved(tensor: Tensor, device: torch.device | None) -> Iterator[None]:
 
 
 def _bypass(source: Source, value: Tensor, shared: bool) -> contextlib.AbstractContextManager[None]:
-    chain = chains_of(source.layer).get(source.attribute)
-    if chain is None:
+    plist = lists_of(source.layer).get(source.attribute)
+    if plist is None:
         hook = stock_norms.hooks_of(source.layer)[source.attribute]
         return stock_norms.hook_bypassed(source.layer, hook, whole(value).clone())
-    return relinked(chain, [_Unsaveable()] if shared else [Constant(whole(value)), _Unsaveable()])
+    return with_members(
+        plist, [_Unsaveable()] if shared else [Constant(whole(value)), _Unsaveable()]
+    )
 
 
 @contextlib.contextmanager
@@ -98,11 +99,11 @@ def swapped(tracker: Tracker, model: nn.Module, index: int) -> Iterator[None]:
 
 def _assign_derived(source: Source, value: Tensor) -> None:
     layer, name = source.layer, source.attribute
-    chain, raws = chains_of(layer).get(name), raw_tensors(layer, name)
-    if chain is not None and len(own_links(chain)) == len(chain):
-        gain = gains([link._action() for link in own_links(chain)])
+    plist, raws = lists_of(layer).get(name), raw_tensors(layer, name)
+    if plist is not None and len(ours_in(plist)) == len(plist):
+        gain = gains([member.stored_action() for member in ours_in(plist)])
         local(raws[0]).copy_(local(value) / gain)
-    elif chain is not None:
+    elif plist is not None:
         setattr(layer, name, value)
     elif stock_norms.is_spectral(hook := stock_norms.hooks_of(layer)[name]):
         raws[0].copy_(value)
@@ -118,11 +119,11 @@ def make_live(tracker: Tracker, model: nn.Module, index: int) -> None:
         return
     sources = tracker.inventory.sources
     for source in sources:
-        chain = chains_of(source.layer).get(source.attribute) if source.table is None else None
-        for link in [] if chain is None else links_of(chain):
-            if not hasattr(link, "right_inverse"):
+        plist = lists_of(source.layer).get(source.attribute) if source.table is None else None
+        for member in [] if plist is None else members_of(plist):
+            if not hasattr(member, "right_inverse"):
                 raise TypeError(
-                    f"{source.name} is parametrized by {type(link).__name__}, which has no "
+                    f"{source.name} is parametrized by {type(member).__name__}, which has no "
                     "right_inverse, so the average cannot be assigned to it. Add one, or build "
                     "the ModelAverage with remove_wn_wrapper=False."
                 )
@@ -149,12 +150,12 @@ def make_live(tracker: Tracker, model: nn.Module, index: int) -> None:
 
 def _reproduce(source: Source, value: Tensor) -> bool:
     """Whether the layer applies `value`, after holding its norm where one of ours can."""
-    chain = chains_of(source.layer).get(source.attribute)
-    if chain is not None and len(own_links(chain)) == len(chain):
-        for link in own_links(chain):
-            weight = link._input() if isinstance(link, Stateful) and link.tracks else None
-            if isinstance(link, Stateful) and weight is not None:
-                hold(link, weight, 1.0)  # an average lies inside the target, not on it
-    got, wanted = double(whole(source.value())), double(whole(value))
+    plist = lists_of(source.layer).get(source.attribute)
+    if plist is not None and len(ours_in(plist)) == len(plist):
+        for member in ours_in(plist):
+            weight = member.current_input() if isinstance(member, Norm) and member.tracks else None
+            if isinstance(member, Norm) and weight is not None:
+                member.hold(weight, 1.0)  # an average lies inside the target, not on it
+    got, wanted = on_host(whole(source.value())), on_host(whole(value))
     tolerance = max(1e-4, 2 * torch.finfo(value.dtype).eps)
     return bool((got - wanted).norm() <= tolerance * wanted.norm())

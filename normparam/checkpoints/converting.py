@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normparam._torch.chains import chains_of
+from normparam._torch.lists import lists_of
 from normparam._torch.modules import TRANSPOSED
 from normparam._torch.stock_norms import hooks_of, is_spectral
 from normparam._torch.wrappers import resolve
 from normparam.checkpoints import layouts, native
 from normparam.checkpoints.layouts import Entry
 from normparam.checkpoints.reading import Reading, read, warn_if_far
-from normparam.functional.matrix import double
-from normparam.functional.recipe import Recipe
-from normparam.functional.spectral import singular_pair
+from normparam.linalg.exact import singular_pair
+from normparam.linalg.matrix import on_host
+from normparam.linalg.spec import NormSpec
 
 Dims = Mapping[str, int]
 
@@ -33,7 +33,7 @@ def dim_for(name: str, model: nn.Module | None, dims: Dims | None) -> int | None
     if "." in place.name:
         return None
     known: list[Any] = [hooks_of(place.layer).get(place.name)]
-    known += chains_of(place.layer).get(place.name, ())
+    known += lists_of(place.layer).get(place.name, ())
     for norm in known:
         if is_spectral(norm):
             return int(norm.dim)
@@ -97,7 +97,7 @@ def fold_state_dict(
     return dict(folded_items(state_dict, model, dims))
 
 
-def _chain_prefix(name: str) -> str:
+def _list_prefix(name: str) -> str:
     layer, dot, tensor = name.rpartition(".")
     return f"{layer}{dot}parametrizations.{tensor}."
 
@@ -118,14 +118,14 @@ def convert_state_dict(
         if reading.sigma is None:
             return {entry.name: reading.applied()}
         transposed = model is not None and isinstance(resolve(model, entry.name).layer, TRANSPOSED)
-        recipe, raw = Recipe(1 if transposed else reading.dim), reading.raw
-        state = recipe.converged(raw, 8)
-        factor = recipe.factor(raw, recipe.sigma(raw, state.vectors), 1.0, None)
+        spec, raw = NormSpec(1 if transposed else reading.dim), reading.raw
+        state = spec.converged(raw, 8)
+        factor = spec.factor(raw, spec.sigma(raw, state.vectors), 1.0, None)
         warn_if_far(entry.name, reading.sigma, 1 / float(factor))
-        own = state._replace(correction=(factor * reading.sigma).reshape(1))._asdict()
+        own = state._replace(correction=factor * reading.sigma)._asdict()
         own["target"] = state.correction
-        own[native.SETTINGS_KEY] = native.encode(native.Settings(1, recipe))
-        prefix = _chain_prefix(entry.name)
+        own[native.SETTINGS_KEY] = native.encode(native.Settings(1, spec))
+        prefix = _list_prefix(entry.name)
         return {f"{prefix}original": raw, **{f"{prefix}0.{k}": v for k, v in own.items()}}
 
     return dict(_rewrite(state_dict, model, dims, write))
@@ -141,11 +141,11 @@ def to_torch_layout(
     """
 
     def write(entry: Entry, reading: Reading) -> dict[str, Tensor]:
-        raw, sigma, prefix = reading.raw, reading.sigma, _chain_prefix(entry.name)
+        raw, sigma, prefix = reading.raw, reading.sigma, _list_prefix(entry.name)
         if sigma is None:
             return {entry.name: reading.applied()}
         if raw.ndim == 1:
-            if abs(float(double(raw).norm()) / sigma - 1) > 1e-3:
+            if abs(float(on_host(raw).norm()) / sigma - 1) > 1e-3:
                 raise ValueError(
                     f"{entry.name} is a vector, which torch can only normalize to length 1. "
                     "Use fold_state_dict."
@@ -153,7 +153,7 @@ def to_torch_layout(
             return {f"{prefix}original": raw}
         u, v, norm = singular_pair(raw, reading.dim)
         u = u * (sigma / norm) if norm else u
-        vectors = {f"{prefix}0._u": u.to(raw.dtype), f"{prefix}0._v": v.to(raw.dtype)}
+        vectors = {f"{prefix}0._u": u.to(raw), f"{prefix}0._v": v.to(raw)}
         return {f"{prefix}original": raw, **vectors}
 
     return dict(_rewrite(state_dict, model, dims, write))

@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     """The state dict's keys that make it up, by their role."""
 
 
-def _chain_entry(name: str, parts: dict[str, str], state: Mapping[str, Any]) -> Entry:
+def _list_entry(name: str, parts: dict[str, str], state: Mapping[str, Any]) -> Entry:
     if any(part.endswith(f".{SETTINGS_KEY}") for part in parts):
         return Entry(name, NATIVE, parts)
     if set(parts) == {"original", "0._u", "0._v"}:
@@ -98,14 +98,14 @@ def detect(state_dict: Mapping[str, Any]) -> list[Entry]:
     [('weight', 'torch spectral hook')]
     """
     tensors = {key: value for key, value in state_dict.items() if isinstance(value, Tensor)}
-    chains: dict[str, dict[str, str]] = {}
+    plists: dict[str, dict[str, str]] = {}
     entries = []
     for key in tensors:
         if match := _CHAINED.fullmatch(key):
-            chains.setdefault(match["layer"] + match["name"], {})[match["part"]] = key
+            plists.setdefault(match["layer"] + match["name"], {})[match["part"]] = key
         elif entry := next(_suffixed(key, tensors), None):
             entries.append(entry)
-    entries += [_chain_entry(name, parts, tensors) for name, parts in chains.items()]
+    entries += [_list_entry(name, parts, tensors) for name, parts in plists.items()]
     order = {key: place for place, key in enumerate(tensors)}
     return sorted(entries, key=lambda entry: min(order[key] for key in entry.keys.values()))
 

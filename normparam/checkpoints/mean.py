@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from normparam.functional.matrix import working_dtype
+from normparam.linalg.matrix import working_dtype
 
 _CHUNK = 2**20
 

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from normparam._torch.modules import EXTRA_STATE_KEY
-from normparam.functional.conv_geometry import MODES, Axis, Geometry
-from normparam.functional.recipe import Recipe
+from normparam.linalg.conv_geometry import MODES, Axis, Geometry
+from normparam.linalg.matrix import as_matrix, on_host
+from normparam.linalg.spec import NormSpec
 
-VERSION = 1
+VERSION = 2
 SETTINGS_KEY = EXTRA_STATE_KEY
+VERSION_1_NAMES = {
+    "_chain": "_home",
+    "_recipe": "spec",
+    "_label": "label",
+    "_bound": "bound",
+    "_warned": "warned",
+    "_awaits_target": "awaits_target",
+}
+"""What the attributes in a version 1 pickle are called now."""
 _MATRIX, _CONV, _GAIN = range(3)
 
 
 class Settings(NamedTuple):
-    """What one link does, so that a state dict can be folded without the model's code."""
+    """What one member does, so that a state dict can be folded without the model's code."""
 
-    links: int
-    """The length of its chain, which shows whether a link without state is missing."""
-    action: Recipe | float
+    members: int
+    """The length of its list, which shows whether a member without state is missing."""
+    action: NormSpec | float
     """A normalization, or a constant gain."""
+    version: int = VERSION
 
 
 def check_version(version: float, what: str) -> None:
@@ -33,10 +45,26 @@ def check_version(version: float, what: str) -> None:
         )
 
 
+def version_1_divisor(spec: NormSpec, weight: Tensor, vectors: Tensor, target: Tensor) -> float:
+    """What to multiply a version 1 `correction` by, for the layer to apply the weight that it did.
+
+    Version 1 floored the estimate by the longest row, which is higher. It shows in stale state.
+    """
+    if spec.conv is not None or weight.is_meta or not weight.numel():
+        return 1.0
+    weight, vectors, target = on_host(weight), on_host(vectors), on_host(target)
+    sigma = spec.sigma(weight, vectors)
+    rows = torch.linalg.vector_norm(as_matrix(weight, spec.dim) / sigma.unit, dim=1)
+    then = sigma._replace(size=sigma.size.maximum(rows.max()))
+    now, before = (spec.factor(weight, each, target, None) for each in (sigma, then))
+    ratio = float(now / before)
+    return ratio if 1 + 1e-6 < ratio < math.inf else 1.0
+
+
 def encode(settings: Settings) -> Tensor:
     """As floats, which survive the loops that average or cast every entry of a state dict."""
     action = settings.action
-    if not isinstance(action, Recipe):
+    if not isinstance(action, NormSpec):
         fields = [_GAIN, action]
     elif action.conv is None:
         fields = [_MATRIX, action.certified, action.clip, action.dim]
@@ -44,7 +72,9 @@ def encode(settings: Settings) -> Tensor:
         conv = action.conv
         fields = [_CONV, action.certified, action.clip, conv.groups, MODES.index(conv.mode)]
         fields += [conv.transposed, *(number for axis in conv.axes for number in axis)]
-    return torch.tensor([VERSION, settings.links, *fields], dtype=torch.float32, device="cpu")
+    return torch.tensor(
+        [settings.version, settings.members, *fields], dtype=torch.float32, device="cpu"
+    )
 
 
 def decode(stored: Tensor, key: str) -> Settings:
@@ -54,16 +84,16 @@ def decode(stored: Tensor, key: str) -> Settings:
         raise damaged
     if not stored.isfinite().all():
         raise damaged
-    version, links, kind, *fields = (round(number) for number in stored.tolist())
+    version, members, kind, *fields = (round(number) for number in stored.tolist())
     check_version(version, key)
     width = len(Axis._fields)
     if kind == _GAIN and len(fields) == 1:
-        return Settings(links, float(stored[3]))
+        return Settings(members, float(stored[3]), version)
     if kind == _MATRIX and len(fields) == 3:
-        return Settings(links, Recipe(fields[2], bool(fields[1]), bool(fields[0])))
+        return Settings(members, NormSpec(fields[2], bool(fields[1]), bool(fields[0])), version)
     if kind == _CONV and len(fields) % width == 5 and 0 <= fields[3] < len(MODES):
         axes = tuple(Axis(*fields[at : at + width]) for at in range(5, len(fields), width))
         conv = Geometry(axes, fields[2], MODES[fields[3]], bool(fields[4]))
         if axes and min(conv.groups, *(min(axis[:3]) for axis in axes)) > 0:
-            return Settings(links, Recipe(0, bool(fields[1]), bool(fields[0]), conv))
+            return Settings(members, NormSpec(0, bool(fields[1]), bool(fields[0]), conv), version)
     raise damaged

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from normparam.checkpoints import layouts, native
 from normparam.checkpoints.layouts import Entry
-from normparam.functional.conv_geometry import Geometry
-from normparam.functional.matrix import check_weight, double, flatten, sides
-from normparam.functional.recipe import Recipe
+from normparam.linalg.conv_geometry import Geometry
+from normparam.linalg.matrix import check_weight, flatten, on_host, sides, times
+from normparam.linalg.spec import NormSpec
 
 
 class AmbiguousAxisError(ValueError):
@@ -28,7 +28,7 @@ class AmbiguousAxisError(ValueError):
         super().__init__(f"{self.cause} Pass model=, or dims={{{name!r}: 0}} or 1.")
 
 
-class UnknownChainError(ValueError):
+class UnknownParametrizationError(ValueError):
     """A parametrization cannot be worked out from keys alone."""
 
     def __init__(self, name: str) -> None:
@@ -55,14 +55,12 @@ class Reading(NamedTuple):
     def applied(self) -> Tensor:
         if self.exact is not None:
             return self.exact
-        return (
-            self.raw if self.sigma is None else (double(self.raw) / self.sigma).to(self.raw.dtype)
-        )
+        return self.raw if self.sigma is None else (on_host(self.raw) / self.sigma).to(self.raw)
 
 
 def _bilinear(raw: Tensor, u: Tensor, v: Tensor, dim: int) -> tuple[float, float]:
     """`u^H M v`, and the cosine between u and M v."""
-    u, image = double(u), double(flatten(raw, dim)) @ double(v)
+    u, image = on_host(u), on_host(flatten(raw, dim)) @ on_host(v)
     sigma = torch.vdot(u, image).real
     return float(sigma), float(sigma / (u.norm() * image.norm()))
 
@@ -95,33 +93,33 @@ def from_vectors(name: str, raw: Tensor, u: Tensor, v: Tensor | None, dim: int |
 
 
 def _one_step(name: str, raw: Tensor, u: Tensor) -> Reading:
-    matrix = double(flatten(raw, 0))
+    matrix = on_host(flatten(raw, 0))
     if u.numel() != len(matrix):
         raise ValueError(
             f"The stored vector of {name} does not fit its shape {tuple(raw.shape)}. "
             "Check that all of the layer's keys come from one checkpoint."
         )
-    v = matrix.mT @ double(u).flatten()
+    v = matrix.mT @ on_host(u).flatten()
     return Reading(raw, float((matrix @ v).norm() / v.norm()))
 
 
 def _weight_normed(g: Tensor, v: Tensor) -> Tensor:
     axes = [axis for axis in range(v.ndim) if g.ndim == 0 or g.shape[axis] == 1]
-    wide = double(v)
+    wide = on_host(v)
     length = torch.linalg.vector_norm(wide, dim=axes, keepdim=True) if axes else wide.abs()
-    return (wide * (double(g) / length)).to(v.dtype)
+    return (wide * (on_host(g) / length)).to(v)
 
 
-def native_actions(entry: Entry, state: Mapping[str, Any]) -> list[Recipe | float]:
-    """What each link of one of our chains does, or an error if any link is not ours."""
+def native_actions(entry: Entry, state: Mapping[str, Any]) -> list[NormSpec | float]:
+    """What each member of one of our lists does, or an error if any member is not ours."""
     found = {
         int(part.split(".")[0]): native.decode(state[key], key)
         for part, key in entry.keys.items()
         if part.split(".")[0].isdigit() and part.split(".")[1:] == [native.SETTINGS_KEY]
     }
-    whole = all(settings.links == len(found) for settings in found.values())
+    whole = all(settings.members == len(found) for settings in found.values())
     if not whole or "original" not in entry.keys or sorted(found) != list(range(len(found))):
-        raise UnknownChainError(entry.name)
+        raise UnknownParametrizationError(entry.name)
     return [found[index].action for index in range(len(found))]
 
 
@@ -136,18 +134,20 @@ def _native(entry: Entry, state: Mapping[str, Any]) -> Reading:
     value = raw = part("original")
     scale, norm, estimate = 1.0, None, None
     for index, action in enumerate(actions):
-        if not isinstance(action, Recipe):
+        if not isinstance(action, NormSpec):
             value, scale = value * action, scale * action
             continue
         check_weight(value, action.dim, entry.name)
-        vectors = correction = None
+        target, vectors, correction = part(f"{index}.target"), None, None
         if not action.certified:
             vectors, correction = part(f"{index}.vectors"), part(f"{index}.correction")
-        sigma, target = action.sigma(value, vectors), part(f"{index}.target")
+            if native.decode(part(f"{index}.{native.SETTINGS_KEY}"), entry.name).version < 2:
+                correction = correction * native.version_1_divisor(action, value, vectors, target)
+        sigma = action.sigma(value, vectors)
         factor = action.factor(value, sigma, target, correction)
         held = 1.0 if correction is None else float(correction)
-        estimate = float(sigma.size) * float(sigma.unit) * held / scale
-        value, scale, norm = action.scaled(value, factor), scale * float(factor), action
+        estimate = float(sigma) * held / scale
+        value, scale, norm = times(value, factor), scale * float(factor), action
     if norm is None:
         return Reading(value)
     return Reading(raw, 1 / scale if scale else torch.inf, norm.dim, value, estimate, norm.conv)
@@ -158,7 +158,7 @@ def read(entry: Entry, state: Mapping[str, Any], dim: int | None = None) -> Read
     if entry.layout == layouts.NATIVE:
         return _native(entry, state)
     if entry.layout == layouts.UNKNOWN:
-        raise UnknownChainError(entry.name)
+        raise UnknownParametrizationError(entry.name)
     parts: dict[str, Tensor] = {role: state[key].detach() for role, key in entry.keys.items()}
     raw = parts["raw"]
     if "g" in parts:
@@ -171,11 +171,11 @@ def read(entry: Entry, state: Mapping[str, Any], dim: int | None = None) -> Read
         reading = _one_step(entry.name, raw, parts["u"])
     elif entry.layout == layouts.HOOK_V0:
         stored = parts["applied"]
-        sigma = (double(raw) * double(stored).conj()).sum().real / double(stored).norm() ** 2
+        sigma = (on_host(raw) * on_host(stored).conj()).sum().real / on_host(stored).norm() ** 2
         axis = from_vectors(entry.name, raw, parts["u"], None, dim).dim
         return Reading(raw, float(sigma), axis, stored)
     elif "u" not in parts:
-        return Reading(raw, max(float(double(raw).norm()), 1e-12))
+        return Reading(raw, max(float(on_host(raw).norm()), 1e-12))
     else:
         reading = from_vectors(entry.name, raw, parts["u"], parts["v"], dim)
     if not 0 < abs(reading.sigma or 0.0) < torch.inf:
@@ -197,9 +197,9 @@ def warn_if_far(name: str, stored: float, norm: float) -> None:
         )
 
 
-def gains(actions: Sequence[Recipe | float]) -> float:
+def gains(actions: Sequence[NormSpec | float]) -> float:
     """The product of the constant gains among `actions`."""
     product = 1.0
     for action in actions:
-        product *= 1.0 if isinstance(action, Recipe) else action
+        product *= 1.0 if isinstance(action, NormSpec) else action
     return product

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from normparam.checkpoints import detect, layouts
 from normparam.checkpoints.converting import Dims, dim_for
-from normparam.checkpoints.reading import UnknownChainError, read
-from normparam.functional.norms import true_norm
+from normparam.checkpoints.reading import UnknownParametrizationError, read
+from normparam.linalg.exact import true_norm
 
 
 def printable(text: object) -> str:
@@ -26,7 +26,7 @@ def _layer(entry: layouts.Entry, state: Mapping[str, Any], dims: Dims) -> dict[s
     row: dict[str, Any] = {"name": entry.name, "layout": entry.layout}
     try:
         reading = read(entry, state, dim_for(entry.name, None, dims))
-    except UnknownChainError:
+    except UnknownParametrizationError:
         return row | dict.fromkeys(("shape", "stored_estimate", "true_norm", "applied_norm"))
     norm = true_norm(reading.raw, reading.dim, reading.conv)
     numbers = {

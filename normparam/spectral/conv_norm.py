@@ -7,13 +7,12 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from normparam._checks import check_count
 from normparam._torch.layer_class import base_class
-from normparam.functional.conv_geometry import Axis, Geometry, smallest_input
-from normparam.functional.recipe import Recipe
-from normparam.functional.spectral import check_count
+from normparam.linalg.conv_geometry import Axis, Geometry, smallest_input
+from normparam.linalg.spec import NormSpec
 from normparam.spectral.layer import has_stock_conv_forward
-from normparam.spectral.norm import Norm
-from normparam.spectral.stateful import Method
+from normparam.spectral.norm import FIXED, Method, Norm
 
 
 def geometry_of(layer: Any, sizes: Sequence[int]) -> Geometry:
@@ -28,6 +27,12 @@ def geometry_of(layer: Any, sizes: Sequence[int]) -> Geometry:
         padding = (total // 2, total - total // 2, layer.output_padding[at])
         axes.append(Axis(kernel, layer.stride[at], dilation, *padding, size))
     return Geometry(tuple(axes), layer.groups, layer.padding_mode, layer.transposed)
+
+
+def _check_sizes(name: str, sizes: int | Sequence[int] | None) -> int | tuple[int, ...] | None:
+    if isinstance(sizes, Sequence):
+        return tuple(check_count(name, size) for size in sizes)
+    return None if sizes is None else check_count(name, sizes)
 
 
 class ConvSpectralNorm(Norm):
@@ -51,6 +56,8 @@ class ConvSpectralNorm(Norm):
     Reference: Sedghi et al., "The Singular Values of Convolutional Layers", 2019.
     """
 
+    _fixed = FIXED | {"input_size": _check_sizes}
+
     def __init__(
         self,
         input_size: int | Sequence[int] | None = None,
@@ -66,18 +73,18 @@ class ConvSpectralNorm(Norm):
         super().__init__(
             target, clip, learnable, method, block_size, n_power_iterations, auto_advance
         )
-        if input_size is None and method == "power":
+        self.input_size = input_size
+        self._check_method()
+
+    def _check_method(self) -> None:
+        if self.input_size is None and self.method == "power":
             raise ValueError(
                 'method="power" follows the convolution at one size. Pass input_size, or use '
                 'method="certified".'
             )
-        self.input_size: int | tuple[int, ...] | None = None
-        if isinstance(input_size, Sequence):
-            self.input_size = tuple(check_count("input_size", size) for size in input_size)
-        elif input_size is not None:
-            self.input_size = check_count("input_size", input_size)
 
-    def _recipe_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> Recipe:
+    def _spec_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> NormSpec:
+        self._check_method()
         if name != "weight" or not has_stock_conv_forward(base_class(layer)) or weight.is_complex():
             raise TypeError(
                 f"{label} is not the real-valued kernel of a Conv or ConvTranspose layer with "
@@ -85,7 +92,7 @@ class ConvSpectralNorm(Norm):
             )
         count = weight.ndim - 2
         sizes = self.input_size
-        if not isinstance(sizes, tuple):
+        if not isinstance(sizes, Sequence):
             sizes = (sizes or 0,) * count
         if len(sizes) != count:
             raise ValueError(
@@ -96,10 +103,10 @@ class ConvSpectralNorm(Norm):
         least = tuple(smallest_input(axis, geometry) for axis in geometry.axes)
         if any(0 < size < needed for size, needed in zip(sizes, least, strict=True)):
             raise ValueError(f"input_size={sizes} is too small for {label}. Pass at least {least}.")
-        return self._recipe._replace(conv=geometry)
+        return self.spec._replace(conv=geometry)
 
     def forward(self, weight: Tensor) -> Tensor:
-        if not self._bound:
+        if not self.bound:
             raise ValueError(
                 "ConvSpectralNorm reads its geometry from the layer. Pass it to "
                 "register_parametrization directly."

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch import rnn, stock_norms
-from normparam._torch.chains import chains_of, originals_of
 from normparam._torch.layer_class import base_class
+from normparam._torch.lists import lists_of, originals_of
 from normparam._torch.modules import (
     buffers_of,
     children_of,
@@ -20,7 +20,7 @@ from normparam._torch.modules import (
     parameters_of,
 )
 from normparam._torch.wrappers import is_fsdp, unwrap
-from normparam.spectral.link import chain_value
+from normparam.spectral.base import evaluate
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,7 +37,7 @@ def layers_of(
             seen.add(module)
             yield path, module
             for name, child in children_of(module).items():
-                hidden = not insides and name == "parametrizations" and chains_of(module)
+                hidden = not insides and name == "parametrizations" and lists_of(module)
                 if child is not None and not hidden:
                     yield from walk(join(path, name), child)
 
@@ -46,13 +46,13 @@ def layers_of(
 
 def derived_names(layer: nn.Module) -> list[str]:
     """The layer's tensors that a parametrization or one of torch's two norm hooks computes."""
-    return [*chains_of(layer), *stock_norms.hooks_of(layer)]
+    return [*lists_of(layer), *stock_norms.hooks_of(layer)]
 
 
 def raw_tensors(layer: nn.Module, name: str) -> list[Tensor]:
     """What the derived tensor `name` is computed from."""
-    if name in chains_of(layer):
-        return originals_of(chains_of(layer)[name])
+    if name in lists_of(layer):
+        return originals_of(lists_of(layer)[name])
     return [
         getattr(layer, raw) for raw in stock_norms.hook_tensors(stock_norms.hooks_of(layer)[name])
     ]
@@ -60,8 +60,8 @@ def raw_tensors(layer: nn.Module, name: str) -> list[Tensor]:
 
 def applied(layer: nn.Module, name: str) -> Tensor:
     """The derived tensor `name` as the layer applies it in eval mode. Nothing is written."""
-    if name in chains_of(layer):
-        return chain_value(chains_of(layer)[name])
+    if name in lists_of(layer):
+        return evaluate(lists_of(layer)[name])
     with torch.no_grad():
         return stock_norms.hook_value(layer, stock_norms.hooks_of(layer)[name])
 
@@ -92,7 +92,7 @@ def independent_copy(model: M) -> M:
 def _make_plain(source: nn.Module, layer: nn.Module) -> None:
     """Strip `layer`, a copy of `source`, and give it the tensors that `source` applies."""
     object.__setattr__(layer, "__class__", base_class(source))
-    if chains_of(source):
+    if lists_of(source):
         del children_of(layer)["parametrizations"]
     parameters = parameters_of(layer)
     for hook in stock_norms.hooks_of(source).values():

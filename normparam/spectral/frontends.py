@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import gc
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from normparam._torch import stock_norms
-from normparam._torch.chains import chains_of, links_of
 from normparam._torch.layer_class import base_class
+from normparam._torch.lists import lists_of, members_of
 from normparam._torch.modules import in_mode, parameters_of
 from normparam._torch.runtime import uncompiled
+from normparam.spectral.advance import advance_norms
 from normparam.spectral.matrix_norm import SpectralNorm
-from normparam.spectral.stateful import Stateful
-from normparam.spectral.stepping import advance_links
+from normparam.spectral.norm import Norm
+from normparam.spectral.ties import is_tied
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -36,34 +36,11 @@ def spectral_norm(
     >>> layer = spectral_norm(nn.Linear(4, 4), target=0.9, clip=True)
     """
     try:
-        link = SpectralNorm(dim=dim, n_power_iterations=n_power_iterations, **options)
+        member = SpectralNorm(dim=dim, n_power_iterations=n_power_iterations, **options)
     except ValueError as error:
         raise ValueError(f"{base_class(module).__name__}.{name}: {error}") from None
-    parametrize.register_parametrization(module, name, link)
+    parametrize.register_parametrization(module, name, member)
     return module
-
-
-def _is_tied(parameter: Tensor, owner: nn.Module) -> bool:
-    """Whether another module holds `parameter`. Only the garbage collector can say."""
-
-    def held() -> bool:
-        tables = [
-            table
-            for table in gc.get_referrers(parameter)
-            if isinstance(table, dict)
-            and table is not parameters_of(owner)
-            and any(value is parameter for value in table.values())
-        ]
-        for holder in gc.get_referrers(*tables) if tables else ():
-            fields = vars(holder) if issubclass(type(holder), nn.Module) else holder
-            if isinstance(fields, dict) and any(fields.get("_parameters") is t for t in tables):
-                return True
-        return False
-
-    if not held():
-        return False
-    gc.collect()  # the holder may be dead already
-    return held()
 
 
 def remove_spectral_norm(module: M, name: str = "weight") -> M:
@@ -73,21 +50,18 @@ def remove_spectral_norm(module: M, name: str = "weight") -> M:
     optimizers remain valid, unless another layer is tied to it: then this layer gets a new one,
     and the other is unchanged. torch's own spectral norms are removed too.
     """
-    chain = chains_of(module).get(name)
+    plist = lists_of(module).get(name)
     if stock_norms.is_spectral(stock_norms.hooks_of(module).get(name)):
         return nn.utils.remove_spectral_norm(module, name)
-    links = [] if chain is None else links_of(chain)
-    if chain is None or not any(
-        isinstance(n, Stateful) or stock_norms.is_spectral(n) for n in links
-    ):
+    members = [] if plist is None else members_of(plist)
+    if plist is None or not any(isinstance(n, Norm) or stock_norms.is_spectral(n) for n in members):
         raise ValueError(
             f"{base_class(module).__name__}.{name} has no spectral norm to remove. "
             "Pass the layer and the name that it was registered with."
         )
-    raw = parameters_of(chain).get("original")
-    if raw is not None and _is_tied(raw, chain):
-        chain.original = nn.Parameter(raw.detach().clone(), raw.requires_grad)
-    with in_mode(list(chain.modules()), False):
+    if "original" in parameters_of(plist) and is_tied(plist):
+        plist.original = nn.Parameter(plist.original.detach().clone(), plist.original.requires_grad)
+    with in_mode(list(plist.modules()), False):
         parametrize.remove_parametrizations(module, name, leave_parametrized=True)
     return module
 
@@ -104,9 +78,9 @@ def advance(model: nn.Module, *, converge: bool = False) -> None:
         converge: solve fully, rather than take one step on each weight that has moved. Use it
             after a large change. It also drops an estimate held from a checkpoint.
     """
-    links = [module for module in model.modules() if isinstance(module, Stateful)]
+    members = [module for module in model.modules() if isinstance(module, Norm)]
     if not converge:
-        return advance_links(links)
-    for link in links:
-        link._refit(always=True)
+        return advance_norms(members)
+    for member in members:
+        member.refit(always=True)
     return None

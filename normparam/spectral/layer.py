@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch import layer_class
-from normparam._torch.chains import cached, caching, chains_of, links_of, lone_link, originals_of
+from normparam._torch import layer_class, rnn
+from normparam._torch.lists import cached, caching, lists_of, lone_member, members_of, originals_of
 from normparam._torch.modules import (
     CONVS,
     RESET_METHODS,
@@ -22,68 +22,67 @@ from normparam._torch.modules import (
     load_override,
 )
 from normparam._torch.runtime import is_optimizing
-from normparam.functional.conv_geometry import covers
-from normparam.functional.recipe import Recipe
-from normparam.spectral.adoption import adopt_foreign_keys
-from normparam.spectral.link import Link, own_links
+from normparam.linalg.conv_geometry import covers
+from normparam.linalg.spec import NormSpec
+from normparam.spectral.base import Parametrization, ours_in
+from normparam.spectral.foreign_keys import adopt_foreign_keys
 from normparam.spectral.raw import reinitialising
 
 
-def _evaluate(chain: ParametrizationList) -> Tensor:
-    link = lone_link(chain)
-    value: Tensor = link.forward(chain.original) if isinstance(link, Link) else chain()
+def _evaluate(plist: ParametrizationList) -> Tensor:
+    member = lone_member(plist)
+    # `torch.fx` hands out proxies for parameters, and records the list as one call.
+    direct = isinstance(member, Parametrization) and isinstance(raw := plist.original, Tensor)
+    value: Tensor = member.forward(raw) if direct and member.bound else plist()
     return value
 
 
 def _tensor_property(name: str) -> property:
     def read(self: Any) -> Tensor:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             value: Tensor = self.parametrizations[name]()
             return value
-        chain = chains_of(self)[name]
-        return cached(chain, _evaluate) if caching() else _evaluate(chain)
+        plist = lists_of(self)[name]
+        return cached(plist, _evaluate) if caching() else _evaluate(plist)
 
     def write(self: Any, value: Tensor) -> None:
-        chain = chains_of(self)[name]
-        chain.right_inverse(value)
-        for link in own_links(chain):
-            link._refit()  # an earlier link may have projected the value
+        plist = lists_of(self)[name]
+        plist.right_inverse(value)
+        for member in ours_in(plist):
+            member.refit()  # an earlier member may have projected the value
 
     return property(read, write)
 
 
-def _shortcut(layer: nn.Module) -> tuple[Link, Tensor] | None:
-    """The weight's one link and its raw tensor, where the layer need not form the weight."""
+def _operands(layer: nn.Module, input: Tensor) -> tuple[Tensor, Tensor] | None:
+    """An input and a weight that give the layer's output, where it need not form its own weight."""
     # An export keeps the weight, for its runtime to fold into a constant.
     if not is_optimizing() and (torch.compiler.is_compiling() or caching()):
         return None
-    chain = chains_of(layer)["weight"]
-    link = lone_link(chain)
-    return (link, chain.original) if isinstance(link, Link) else None
+    plist = lists_of(layer)["weight"]
+    member = lone_member(plist)
+    return member.operands(input, plist.original) if isinstance(member, Parametrization) else None
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    if found := _shortcut(self):
-        output = found[0]._linear(input, found[1], self.bias)
-        if output is not None:
-            return output
-    return nn.functional.linear(input, self.weight, self.bias)
+    input, weight = _operands(self, input) or (input, self.weight)
+    return nn.functional.linear(input, weight, self.bias)
 
 
 def _check_size(layer: Any, input: Tensor, output_size: object) -> None:
-    for link in layer.parametrizations["weight"]:
-        recipe = link._action() if isinstance(link, Link) else None
-        if not isinstance(recipe, Recipe) or recipe.conv is None:
+    for member in layer.parametrizations["weight"]:
+        spec = member.stored_action() if isinstance(member, Parametrization) else None
+        if not isinstance(spec, NormSpec) or spec.conv is None:
             continue
-        sizes = input.shape[-len(recipe.conv.axes) :]
-        if not covers(recipe.conv, sizes):
+        sizes = input.shape[-len(spec.conv.axes) :]
+        if not covers(spec.conv, sizes):
             raise ValueError(
                 f"{layer_class.base_class(layer).__name__} was normalized for "
-                f"input_size={tuple(axis.size for axis in recipe.conv.axes)}, which says nothing "
+                f"input_size={tuple(axis.size for axis in spec.conv.axes)}, which says nothing "
                 f"of this input's {tuple(sizes)}. Register ConvSpectralNorm with that size, or "
                 "with none to cover every size."
             )
-        if output_size is not None and not recipe.certified:
+        if output_size is not None and not spec.certified:
             raise ValueError(
                 "output_size changes the operator that ConvSpectralNorm is tracking. "
                 'Set output_padding on the layer, or use method="certified".'
@@ -94,10 +93,8 @@ def _conv_forward(base: type[nn.Module]) -> Callable[..., Any]:
     stock = convolves_as_stock(base)
 
     def forward(self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if stock and not (args or kwargs) and (found := _shortcut(self)):
-            operands = found[0]._operands(input, found[1])
-            if operands is not None:
-                return convolve(self, *operands)
+        if stock and not (args or kwargs) and (operands := _operands(self, input)):
+            return convolve(self, *operands)
         _check_size(self, input, args[0] if args else kwargs.get("output_size"))
         return base.forward(self, input, *args, **kwargs)
 
@@ -118,50 +115,60 @@ def _resetting(reset: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refollow(layer: nn.Module) -> None:
-    for chain in chains_of(layer).values():
-        for link in own_links(chain):
-            link._follow(originals_of(chain))
+    for plist in lists_of(layer).values():
+        for member in ours_in(plist):
+            member.follow(originals_of(plist))
 
 
-def _members(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
+def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
     def register_parameter(self: nn.Module, name: str, param: nn.Parameter | None) -> None:
         # `layer.weight = other.weight` arrives here, and means: tie the two.
-        chain = chains_of(self).get(name)
-        if chain is None or param is None or not isinstance(links_of(chain)[0], Link):
+        plist = lists_of(self).get(name)
+        if plist is None or param is None or not isinstance(members_of(plist)[0], Parametrization):
             return base.register_parameter(self, name, param)
-        if param.shape != chain.original.shape:
+        if param.shape != plist.original.shape:
             raise ValueError(
-                f"{base.__name__}.{name} has shape {tuple(chain.original.shape)}, not "
+                f"{base.__name__}.{name} has shape {tuple(plist.original.shape)}, not "
                 f"{tuple(param.shape)}. To resize it, remove the parametrization first."
             )
-        chain.original = param
-        for link in own_links(chain):
-            link._refit()
+        plist.original = param
+        for member in ours_in(plist):
+            member.refit()
 
-    members: dict[str, Any] = {
+    inherited = rnn.overrides(base) if issubclass(base, nn.RNNBase) else {}
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        inherited.get("__setstate__", base.__setstate__)(self, state)
+        for plist in lists_of(self).values():
+            for member in ours_in(plist):
+                member.migrate()
+
+    namespace: dict[str, Any] = {
+        **inherited,
         **{name: _tensor_property(name) for name in names},
         **{m: _resetting(getattr(base, m)) for m in RESET_METHODS if hasattr(base, m)},
         **load_override(base, adopt_foreign_keys),
         **cast_override(base, _refollow),
         "register_parameter": register_parameter,
+        "__setstate__": set_state,
         "__reduce_ex__": lambda self, _: layer_class.reduced(self, rebuild),
     }
     if "weight" in names and base.forward is nn.Linear.forward:
-        members["forward"] = _linear_forward
+        namespace["forward"] = _linear_forward
     if "weight" in names and has_stock_conv_forward(base):
-        members["forward"] = _conv_forward(base)
-    return members
+        namespace["forward"] = _conv_forward(base)
+    return namespace
 
 
 def rebuild(base: Any, names: tuple[str, ...]) -> nn.Module:
     """An empty layer for unpickling. Stored pickles name this function: it must not move."""
-    layer: nn.Module = object.__new__(layer_class.shared_class(base, names, _members))
+    layer: nn.Module = object.__new__(layer_class.shared_class(base, names, _behaviour))
     return layer
 
 
 def share(layer: nn.Module, name: str) -> None:
     """Give `layer`, on which `name` is being parametrized, the behaviour in this file."""
-    if not layer_class.share(layer, name, _members):
+    if not layer_class.share(layer, name, _behaviour):
         warnings.warn(
             f"{type(layer).__name__} keeps torch's own parametrized class, because torch "
             f"{torch.__version__} or another library builds it in a way that normparam does not "

@@ -7,10 +7,15 @@ from typing import Literal
 from torch import Tensor, nn
 
 from normparam._torch.modules import TRANSPOSED
-from normparam.functional.matrix import check_weight
-from normparam.functional.recipe import Recipe
-from normparam.spectral.norm import Norm
-from normparam.spectral.stateful import Method
+from normparam.linalg.matrix import check_weight
+from normparam.linalg.spec import NormSpec
+from normparam.spectral.norm import FIXED, Method, Norm
+
+
+def _check_dim(name: str, dim: int | None) -> int | None:
+    if dim is not None and (isinstance(dim, bool) or not isinstance(dim, int)):
+        raise ValueError(f"{name}={dim!r} is not allowed. Pass an axis number, or None.")
+    return dim
 
 
 class SpectralNorm(Norm):
@@ -40,6 +45,8 @@ class SpectralNorm(Norm):
     Reference: Miyato et al., "Spectral Normalization for Generative Adversarial Networks", 2018.
     """
 
+    _fixed = FIXED | {"dim": _check_dim}
+
     def __init__(
         self,
         target: float | Literal["current"] = 1.0,
@@ -55,17 +62,19 @@ class SpectralNorm(Norm):
         super().__init__(
             target, clip, learnable, method, block_size, n_power_iterations, auto_advance
         )
-        if dim is not None and (isinstance(dim, bool) or not isinstance(dim, int)):
-            raise ValueError(f"dim={dim!r} is not allowed. Pass an axis number, or None.")
         self.dim = dim
-        self._recipe = self._recipe._replace(dim=dim or 0)
 
-    def _recipe_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> Recipe:
+    def _take_effect(self, name: str) -> None:
+        super()._take_effect(name)
+        if name == "dim" and not self.bound:
+            self.spec = self.spec._replace(dim=self.dim or 0)
+
+    def _spec_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> NormSpec:
         dim = self.dim
         if dim is None:
             dim = int(isinstance(layer, TRANSPOSED) and weight.ndim > 1)
         check_weight(weight, dim, label)
-        return self._recipe._replace(dim=dim % weight.ndim)
+        return self.spec._replace(dim=dim % weight.ndim)
 
 
 SN = SpectralNorm

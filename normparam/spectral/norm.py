@@ -1,121 +1,280 @@
-"""What `SpectralNorm` and `ConvSpectralNorm` share: a forward that only reads."""
+"""What `SpectralNorm` and `ConvSpectralNorm` share: a forward that only reads, and its state."""
 
 from __future__ import annotations
 
-import warnings
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from normparam._checks import check_count, check_flag, check_positive
 from normparam._torch.buffers import steady
+from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of
-from normparam._torch.runtime import is_concrete
-from normparam._torch.wrappers import is_sharded, sharded_like, whole
-from normparam.functional.iteration import State, advanced, fingerprint, step
-from normparam.functional.matrix import no_autocast
-from normparam.spectral import compiled, quick
-from normparam.spectral.restoring import restore
-from normparam.spectral.sharded import operator_for
-from normparam.spectral.stateful import Stateful
+from normparam._torch.stock_norms import is_spectral
+from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
+from normparam.checkpoints import native
+from normparam.linalg.matrix import Rescaled, no_autocast, real_dtype, working_dtype
+from normparam.linalg.spec import NormSpec
+from normparam.linalg.state import State, fingerprint, has_moved, is_moderate
+from normparam.spectral import loading, triggers
+from normparam.spectral.advance import warn_if_stale
+from normparam.spectral.base import Checks
+from normparam.spectral.forward import scales_input
+from normparam.spectral.registration import Registered
+from normparam.spectral.sharded import operator_for, sigma_for
 
-STALE = 1.05
-"""State is called stale when the layer's norm is this many times its target."""
+Method = Literal["power", "certified"]
 
 
-class Norm(Stateful):
-    """A parametrization that rescales its input to a target norm."""
+def _check_method(name: str, method: str) -> str:
+    if method not in ("power", "certified"):
+        raise ValueError(f'{name}={method!r} is not known. Pass "power" or "certified".')
+    return method
+
+
+FIXED: Checks = {"method": _check_method, "learnable": check_flag, "block_size": check_count}
+
+
+class Norm(Registered):
+    """Rescales its input to a target norm. The power method keeps a `State` in buffers."""
+
+    target: Tensor
+    vectors: Tensor
+    fingerprint: Tensor
+    correction: Tensor
+    _free = {"clip": check_flag, "auto_advance": check_flag, "n_power_iterations": check_count}  # noqa: RUF012
+
+    def __init__(
+        self,
+        target: float | Literal["current"],
+        clip: bool,
+        learnable: bool,
+        method: Method,
+        block_size: int,
+        n_power_iterations: int,
+        auto_advance: bool,
+    ) -> None:
+        super().__init__()
+        self.spec = NormSpec()
+        self.method, self.clip, self.learnable = method, clip, learnable
+        current = isinstance(target, str) and target == "current"
+        self._goal = None if current else check_positive("target", target, ', or "current"')
+        self.block_size, self.n_power_iterations = block_size, n_power_iterations
+        self.auto_advance = auto_advance
+        self.moderate = True  # whether the weight's entries can be squared
+        self.awaits_target = False  # "current" on the meta device
+        self._version_1 = False
+
+    def _take_effect(self, name: str) -> None:
+        if name == "clip":
+            self.spec = self.spec._replace(clip=self.clip)
+        elif name == "method":
+            self.spec = self.spec._replace(certified=self.method == "certified")
+        elif name == "auto_advance" and (place := self.place()):
+            self.follow(originals_of(place[0]))
+
+    def stored_action(self) -> NormSpec:
+        return self.spec
+
+    @property
+    def tracks(self) -> bool:
+        """Whether there is power-iteration state to advance."""
+        return self.bound and not self.spec.certified
+
+    def state(self) -> State:
+        own = buffers_of(self)
+        return State(own["vectors"], own["fingerprint"], own["correction"])
+
+    def _read(self, weight: Tensor) -> list[Any]:
+        """The vectors, target and correction, beside `weight`."""
+        own = buffers_of(self)
+        target = whole(self.target) if self.learnable else own["target"]
+        found = [own.get("vectors"), target, own.get("correction")]
+        if torch.compiler.is_compiling() or target.device != weight.device:
+            return [None if each is None else steady(each).to(weight.device) for each in found]
+        return found
 
     def forward(self, weight: Tensor) -> Tensor:
-        recipe = self._recipe
-        if not self._bound:
+        if not self.bound:
             if self._goal is None or self.learnable:
                 raise ValueError(
                     'A learnable or "current" target is set when the parametrization is '
                     "registered. Pass it to register_parametrization directly."
                 )
-            return recipe.apply(weight, None, self._goal)
-        if not torch.compiler.is_compiling():
-            measured = quick.measure(recipe, weight, buffers_of(self))
-            if measured is not None:
-                return quick.scale(weight, measured)
-            if is_sharded(weight):
-                return sharded_like(self._apply_to(whole(weight), whole(self.target)), weight)
-        return self._apply_to(weight, self.target)
+            self._warn_unbound("it keeps no state and solves from scratch on each call")
+            return self.spec.apply(weight, None, self._goal)
+        if is_sharded(weight):
+            return sharded_like(Norm.forward(self, whole(weight)), weight)
+        vectors, target, correction = self._read(weight)
+        return self.spec.apply(weight, vectors, target, correction, self.moderate)
 
-    def _apply_to(self, weight: Tensor, target: Tensor) -> Tensor:
-        if self._recipe.certified:
-            return self._recipe.apply(weight, None, steady(target))
-        return self._recipe.apply(
-            weight, steady(self.vectors), steady(target), steady(self.correction)
-        )
+    def operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
+        stock = self.bound and self.moderate and type(self).forward is Norm.forward
+        if not (stock and scales_input(self.spec, input, raw)):
+            return None
+        weight, factor = self.spec.operands(raw, *self._read(raw))
+        return input * factor, weight
 
-    def _linear(self, input: Tensor, raw: Tensor, bias: Tensor | None) -> Tensor | None:
-        if type(self).forward is not Norm.forward:
-            return None
-        if torch.compiler.is_compiling():
-            operands = self._operands(input, raw)
-            return None if operands is None else torch.nn.functional.linear(*operands, bias)
-        return quick.linear(self._recipe, buffers_of(self), input, raw, bias)
-
-    def _operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
-        if type(self).forward is not Norm.forward:
-            return None
-        recipe = self._recipe
-        if not torch.compiler.is_compiling():
-            return quick.operands(recipe, buffers_of(self), input, raw)
-        if not (self._bound and compiled.scales_input(recipe, input, raw)):
-            return None
-        sigma = recipe.sigma(raw, steady(self.vectors))
-        return input * recipe.factor(raw, sigma, steady(self.target), steady(self.correction)), raw
+    def factor(self, weight: Tensor, corrected: bool = True) -> Tensor:
+        """What `forward` multiplies a detached, possibly sharded, `weight` by."""
+        vectors, target, correction = self._read(weight)
+        if corrected and self.tracks and self.moderate and not is_sharded(weight):
+            return self.spec.operands(weight, vectors, target.detach(), correction)[1]
+        sigma = sigma_for(self.spec, weight, vectors)
+        return self.spec.factor(weight, sigma, target.detach(), correction if corrected else None)
 
     def right_inverse(self, weight: Tensor) -> Tensor:
-        if self._place() is None:
+        if self.place() is None:
             return weight  # being registered: the parameter keeps its memory
         self._check_assignment(weight)
-        self._converge(weight.detach())
+        self.converge(weight.detach())
         return weight.clone()
 
-    def next_state(self, weight: Tensor, state: State) -> State:
-        """The pure step behind every trigger: `state`, advanced if `weight` has moved."""
-        if weight.numel() == 0:
-            return state
-        with torch.no_grad(), no_autocast(weight.device):
-            operator = operator_for(self._recipe, weight.detach())
-            current = fingerprint(operator, state.vectors)
-            return advanced(state, step(operator, state.vectors, self.n_power_iterations), current)
+    def _spec_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> NormSpec:
+        """The spec for this layer, or an error."""
+        raise NotImplementedError
+
+    def _check(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> None:
+        plist = lists_of(layer).get(name)
+        if any(isinstance(m, Norm) or is_spectral(m) for m in (members_of(plist) if plist else ())):
+            raise ValueError(
+                f"{label} is already spectrally normalized. Call remove_spectral_norm on it "
+                "first, or leave it out."
+            )
+        if getattr(layer, "sparse", False) is True or weight.layout is not torch.strided:
+            raise ValueError(
+                f"{label} is sparse, or has sparse gradients, but its norm depends on every "
+                "entry. Build the layer with sparse=False, or leave it out."
+            )
+        self._spec_for(layer, name, weight, label)
+        measurable = self._goal is None and weight.numel() and not weight.is_meta
+        if measurable and not (weight.any() and weight.isfinite().all()):
+            raise ValueError(
+                f'{label} is zero or not finite, so target="current" has no norm to keep. '
+                "Pass a number as the target, or leave it out."
+            )
+
+    def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
+        self.spec = self._spec_for(layer, name, weight, self.label)
+        self._make_target(weight)
+        self.converge(weight, anew=True)
+
+    def _make_target(self, weight: Tensor) -> None:
+        # One element, not a scalar, and the weight's own dtype: FSDP2 shards nothing else.
+        dtype = weight.real.dtype if self.learnable else real_dtype(weight.dtype)
+        target = torch.full((1,), self._goal or 1.0, dtype=dtype, device=weight.device)
+        if self.learnable:
+            self.target = nn.Parameter(target)
+        else:
+            self.register_buffer("target", target)
+
+    def converge(self, weight: Tensor, anew: bool = False, divisor: float | None = None) -> None:
+        """Fit the state to `weight`.
+
+        A "current" target that is waiting, or wanted `anew`, becomes its norm over `divisor`.
+        """
+        self.awaits_target |= anew and self._goal is None
+        if self.tracks:
+            operator = None if weight.is_meta else operator_for(self.spec, weight)
+            self._store(self.spec.converged(weight, self.block_size, operator), is_sharded(weight))
+        if self.target.is_meta and not weight.is_meta:
+            self._make_target(weight)
+        if self.awaits_target and not weight.is_meta:
+            sigma = sigma_for(self.spec, weight, self._read(weight)[0])
+            norm = float(sigma) + self.spec.reserve(weight)
+            usable = sigma.size > 0 and norm < math.inf
+            local(self.target.detach()).fill_((norm if usable else 1.0) / abs(divisor or 1.0))
+            self.awaits_target = False
+
+    def _store(self, state: State, stay: bool) -> None:
+        self.moderate = is_moderate(state.fingerprint)
+        for name, new in state._asdict().items():
+            old = buffers_of(self).get(name)
+            if old is not None and stay and not old.is_meta:
+                new = new.to(old.device)  # an offloaded shard is not where the layer runs
+            if old is not None and _kind(old) == _kind(new):
+                old.data.copy_(new)  # in place: CUDA graphs and state dicts hold its address
+            else:
+                self.register_buffer(name, new.contiguous())
+
+    def hold(self, weight: Tensor, divisor: float) -> None:
+        """Apply `weight / divisor` until the weight next moves."""
+        self.correction.data.fill_(float(self.factor(weight, corrected=False)) * divisor)
+
+    def _has_moved(self, weight: Tensor) -> bool:
+        """Whether `weight` is not the one that the state was fitted to. Waits for the device."""
+        if not self.tracks or weight.is_meta or weight.numel() == 0:
+            return False
+        vectors = self.vectors
+        if vectors.is_meta or vectors.dtype != working_dtype(weight.dtype):
+            return True
+        with no_autocast(weight.device):
+            mark = fingerprint(Rescaled(operator_for(self.spec, weight)), vectors.to(weight.device))
+        return bool(has_moved(self.fingerprint.to(weight.device), mark))
+
+    def refit(self, *, always: bool = False) -> None:
+        weight = self.current_input()
+        if weight is not None and (always or self.awaits_target or self._has_moved(weight)):
+            self.converge(weight)
+
+    def restart(self) -> None:
+        if self.bound:
+            self.awaits_target = self._goal is None
+            local(self.target.detach()).fill_(self._goal or 1.0)
+            self.refit(
+                always=self.tracks and not self.target.is_meta and bool(self.correction != 1)
+            )
 
     def reset_parameters(self) -> None:
         """Return to the first target and converge on the weight, as registration does."""
-        self._restart()
+        self.restart()
+
+    def follow(self, originals: Sequence[Tensor]) -> None:
+        triggers.watch(self, originals if self.tracks and self.auto_advance else None)
 
     def train(self, mode: bool = True) -> Norm:
         super().train(mode)
-        if not (mode or torch.compiler.is_compiling() or self._warned) and self._is_stale():
-            self._warned = True
-            warnings.warn(
-                f"{self._label} was changed by something other than an optimizer (an EMA, a copy, "
-                "an edit), so its spectral-norm state no longer fits and its norm exceeds the "
-                "target. Call normparam.advance(model, converge=True).",
-                stacklevel=2,
-            )
+        if not (mode or torch.compiler.is_compiling()):
+            warn_if_stale(self, Norm)
         return self
 
-    def _is_stale(self) -> bool:
-        place = self._place()
-        # A sharded weight is skipped: one rank alone may call `eval`, and must not wait for more.
-        if place is None or not self.tracks or not all(map(is_concrete, place[0].parameters())):
-            return False
-        weight, recipe = self._input(), self._recipe
-        if weight is None or not self._has_moved(weight):
-            return False
-        with no_autocast(weight.device):
-            vectors = step(recipe.operator(weight), self.vectors.to(weight.device), 4)
-        better = recipe.factor(weight, recipe.sigma(weight, vectors), self.target.detach(), None)
-        return bool(self._factor(weight, corrected=False) > STALE * better)
-
     def _on_load(self, load: Load) -> None:
-        restore(self, load)
+        loading.restore(self, load)
+
+    def _on_cast(self, before: dict[str, Tensor]) -> None:
+        own = buffers_of(self)
+        for name, old in before.items():
+            new = own[name]
+            real = name in ("target", "correction")
+            dtype = real_dtype(new.dtype) if real else working_dtype(new.dtype)
+            if old.is_meta and not new.is_meta:  # `to_empty`: the memory holds anything
+                own[name] = torch.full_like(new, int(real), dtype=dtype)
+            elif new.dtype != dtype:
+                own[name] = old.to(new.device, dtype)
+        if any(old.is_meta for old in before.values()) and not self.target.is_meta:
+            local(self.target.detach()).fill_(self._goal or 1.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        spec = native.encode(native.Settings(1, self.spec)).tolist()
+        return {**super().__getstate__(), "spec": spec}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        key = "spec" if "spec" in state else "_recipe"
+        _, spec, version = native.decode(torch.tensor(state[key], device="cpu"), "The pickle")
+        super().__setstate__({"moderate": False, **state, key: spec, "_version_1": version < 2})
+
+    def migrate(self) -> None:
+        if self._version_1:
+            self._version_1 = False
+            loading.adapt(self, 1)
 
     def extra_repr(self) -> str:
         shown = [f"target={self._goal or 'current'!r}", f"method={self.method!r}"]
         return ", ".join(shown + [f"{n}=True" for n in ("clip", "learnable") if getattr(self, n)])
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.is_inference()

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.chains import chains_of, links_of, relinked
+from normparam._torch.lists import lists_of, members_of, with_members
 from normparam.checkpoints.reading import gains
-from normparam.spectral.link import Link, chain_value, own_links
+from normparam.spectral.base import Parametrization, evaluate, ours_in
 
 
 class Passthrough(nn.Module):
-    """A link that does nothing."""
+    """A member that does nothing."""
 
     def forward(self, weight: Tensor) -> Tensor:
         return weight
@@ -25,7 +25,7 @@ class Passthrough(nn.Module):
 
 
 class Constant(nn.Module):
-    """A link that ignores its input."""
+    """A member that ignores its input."""
 
     value: Tensor
 
@@ -38,30 +38,32 @@ class Constant(nn.Module):
 
 
 @contextlib.contextmanager
-def _exposed(chain: ParametrizationList) -> Iterator[None]:
-    if chain.is_tensor:
-        with relinked(chain, [Passthrough()]):
+def _exposed(plist: ParametrizationList) -> Iterator[None]:
+    if plist.is_tensor:
+        with with_members(plist, [Passthrough()]):
             yield
         return
     # There is no one raw tensor (weight norm has two), so lend what they make up.
-    links = links_of(chain)
-    first = next(index for index, link in enumerate(links) if isinstance(link, Link))
-    before = chain_value(chain, first)
+    members = members_of(plist)
+    first = next(
+        index for index, member in enumerate(members) if isinstance(member, Parametrization)
+    )
+    before = evaluate(plist, first)
     lent = Constant(before.clone())
-    with relinked(chain, [lent]):
+    with with_members(plist, [lent]):
         yield
     if not torch.equal(lent.value, before):
-        with relinked(chain, links[:first]):
-            chain.right_inverse(lent.value)
+        with with_members(plist, members[:first]):
+            plist.right_inverse(lent.value)
 
 
 @contextlib.contextmanager
 def _all_exposed(layers: Iterable[nn.Module]) -> Iterator[list[ParametrizationList]]:
-    chains = [chain for layer in layers for chain in chains_of(layer).values() if own_links(chain)]
+    plists = [plist for layer in layers for plist in lists_of(layer).values() if ours_in(plist)]
     with contextlib.ExitStack() as stack:
-        for chain in chains:
-            stack.enter_context(_exposed(chain))
-        yield chains
+        for plist in plists:
+            stack.enter_context(_exposed(plist))
+        yield plists
 
 
 @contextlib.contextmanager
@@ -79,24 +81,25 @@ def raw_weights(model: nn.Module) -> Iterator[None]:
     tensor([[0.5000, 0.5000],
             [0.5000, 0.5000]])
     """
-    links = [module for module in model.modules() if isinstance(module, Link)]
+    members = [module for module in model.modules() if isinstance(module, Parametrization)]
     try:
         with _all_exposed(model.modules()):
             yield
     finally:
-        for link in links:
-            link._refit()
+        for member in members:
+            member.refit()
 
 
 @contextlib.contextmanager
 def reinitialising(layer: nn.Module) -> Iterator[None]:
     """Run the layer's own initialiser. It means the weight after any `ScaledLR`, not before."""
-    chains = list(chains_of(layer).values())
-    links = [link for chain in chains for link in own_links(chain)]
+    plists = list(lists_of(layer).values())
+    members = [member for plist in plists for member in ours_in(plist)]
     scaled = [
-        (chain.original, gain)
-        for chain in chains
-        if isinstance(first := links_of(chain)[0], Link) and (gain := gains([first._action()])) != 1
+        (plist.original, gain)
+        for plist in plists
+        if isinstance(first := members_of(plist)[0], Parametrization)
+        and (gain := gains([first.stored_action()])) != 1
     ]
     for original, gain in scaled:
         original.detach().mul_(gain)
@@ -106,5 +109,5 @@ def reinitialising(layer: nn.Module) -> Iterator[None]:
     finally:
         for original, gain in scaled:
             original.detach().div_(gain)
-        for link in links:
-            link._restart()
+        for member in members:
+            member.restart()

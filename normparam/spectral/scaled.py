@@ -6,10 +6,10 @@ import math
 
 from torch import Tensor, nn
 
+from normparam._checks import check_flag, check_positive
 from normparam._torch.modules import TRANSPOSED, Load
-from normparam.functional.matrix import sides
-from normparam.functional.spectral import check_positive
-from normparam.spectral.registered import Registered
+from normparam.linalg.matrix import sides
+from normparam.spectral.registration import Registered
 
 
 class ScaledLR(Registered):
@@ -30,10 +30,15 @@ class ScaledLR(Registered):
     ScaledLR(gain=0.5)
     """
 
+    _fixed = {"multiplier": check_positive, "equalized": check_flag}  # noqa: RUF012
+
     def __init__(self, multiplier: float = 1.0, *, equalized: bool = False) -> None:
         super().__init__()
-        self.multiplier = self.gain = check_positive("multiplier", multiplier)
-        self.equalized = equalized
+        self.multiplier, self.equalized = multiplier, equalized
+
+    def _take_effect(self, name: str) -> None:
+        if name == "multiplier" and not self.bound:
+            self.gain = self.multiplier
 
     def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
         self.gain = self.multiplier
@@ -43,14 +48,16 @@ class ScaledLR(Registered):
                 fan_in = sides(weight.shape, 1)[1] // layer.groups
             self.gain *= math.sqrt(2 / fan_in)
 
-    def _action(self) -> float:
+    def stored_action(self) -> float:
         return self.gain
 
     def _on_load(self, load: Load) -> None:
-        if self._settings_match(load):
+        if self.saved_version(load) is not None:
             load.proceed()
 
     def forward(self, weight: Tensor) -> Tensor:
+        if self.equalized and not self.bound:
+            self._warn_unbound("it does not know its fan-in, and applies the multiplier alone")
         return weight * self.gain
 
     def right_inverse(self, weight: Tensor) -> Tensor:

@@ -1,8 +1,14 @@
-"""Noticing that weights have moved: after an optimizer step, in a closure, or in backward."""
+"""Deciding when to advance, from what the host can see: optimizer steps and backward passes.
+
+An advance on a weight that has not moved changes nothing, so a needless one only costs time.
+"""
 
 from __future__ import annotations
 
+import collections
 import functools
+import inspect
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -17,123 +23,175 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from normparam._torch.runtime import after_backward, on_accumulate, uncompiled
+from normparam._torch.runtime import (
+    after_backward,
+    calls_hooks,
+    on_accumulate,
+    uncompiled,
+    version_of,
+)
 from normparam._torch.wrappers import is_sharded
-from normparam.spectral.stepping import advance_links
+from normparam.spectral.advance import advance_norms
 
 if TYPE_CHECKING:
-    from normparam.spectral.stateful import Stateful
+    from normparam.spectral.norm import Norm
+
+_TRUSTED_PASSES = 64
 
 
 @dataclass
 class _Watch:
+    """One norm's backward passes since an optimizer last stepped its weight."""
+
     handles: list[RemovableHandle] = field(default_factory=list)
-    unattended: bool = True
-    """No optimizer has stepped since the last backward pass, so something else may have."""
+    versions: dict[int, int] = field(default_factory=dict)
+    passes: int = 0
+    recent: collections.deque[int] = field(default_factory=lambda: collections.deque([0], 8))
+    """How many passes came before each of the last steps."""
+
+    def note_step(self) -> None:
+        self.recent.append(min(self.passes, _TRUSTED_PASSES))
+        self.passes = 0
+        self.versions.clear()
+
+    def suspects_move(self, raw: Tensor) -> bool:
+        """Count a pass. Has something other than an optimizer probably moved the weight?
+
+        A write through `.data` leaves no trace, but then the optimizer's step is overdue.
+        """
+        self.passes += 1
+        version = version_of(raw)
+        written = self.versions.get(id(raw), version) != version
+        self.versions[id(raw)] = version
+        return written or self.passes > max(self.recent)
 
     def unhook(self, _: object = None) -> None:
         for handle in self.handles:
             handle.remove()
 
 
+_Match = tuple["weakref.ref[Norm]", _Watch]
 _lock = threading.RLock()
-_watched: weakref.WeakKeyDictionary[Stateful, _Watch] = weakref.WeakKeyDictionary()
-_Match = tuple[list[int], list[tuple["weakref.ref[Stateful]", _Watch]]]
-_matches: weakref.WeakKeyDictionary[Optimizer, _Match] = weakref.WeakKeyDictionary()
-_due: list[weakref.ref[Stateful]] = []
+_watched: weakref.WeakKeyDictionary[Norm, _Watch] = weakref.WeakKeyDictionary()
+_matches: weakref.WeakKeyDictionary[Optimizer, tuple[list[int], list[_Match]]]
+_matches = weakref.WeakKeyDictionary()
+_served: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+_due: list[weakref.ref[Norm]] = []
 
 
-def watch(link: Stateful, originals: Sequence[Tensor]) -> None:
-    """Advance `link` from now on whenever these, its raw tensors, are trained."""
-    _hook_optimizers()
+def watch(norm: Norm, originals: Sequence[Tensor] | None) -> None:
+    """Advance `norm` from now on whenever these, its raw tensors, are trained. None stops that."""
     with _lock:
-        record = _watched.setdefault(link, _Watch())
+        record = _watched.pop(norm, None) or _Watch()
+        record.unhook()
         _matches.clear()
-    record.unhook()
-    # The tensor may outlive the link, as it does when the norm is removed.
-    hook = functools.partial(_on_gradient, weakref.ref(link, record.unhook), record)
+        if originals is None:
+            return
+        _watched[norm] = record
+    _hook_optimizers()
+    # The tensor may outlive the norm, as it does when the norm is removed.
+    hook = functools.partial(_on_gradient, weakref.ref(norm, record.unhook), record)
     leaves = [tensor for tensor in originals if tensor.is_leaf and not tensor.is_inference()]
     record.handles = [on_accumulate(leaf, hook) for leaf in leaves]
 
 
-def expect_moves(link: Stateful) -> None:
-    """Have the next backward pass check `link`: a loaded run may have been moving it by hand."""
-    if record := _watched.get(link):
-        record.unattended = True
-
-
-def _on_gradient(link: weakref.ref[Stateful], record: _Watch, _: Tensor) -> None:
-    if record.unattended:
-        _queue(link)
-    record.unattended = True
+def expect_moves(norm: Norm) -> None:
+    """Have backward passes advance `norm` until the next step: a loaded run may be of any kind."""
+    if record := _watched.get(norm):
+        record.passes = 0
+        record.recent.extend([0] * 8)
 
 
 @uncompiled
-def _queue(link: weakref.ref[Stateful]) -> None:
-    # Not now: a checkpointed segment may yet be recomputed, and must see the state it first saw.
-    with _lock:
-        _due.append(link)
-    after_backward(_flush)
+def _on_gradient(norm: weakref.ref[Norm], record: _Watch, raw: Tensor) -> None:
+    if record.suspects_move(raw):
+        # Not now: a checkpointed segment may yet be recomputed, and must see the same state.
+        with _lock:
+            _due.append(norm)
+        after_backward(_flush)
 
 
 @uncompiled
 def _flush() -> None:
     with _lock:
-        links = dict.fromkeys(ref() for ref in _due)
+        norms = dict.fromkeys(ref() for ref in _due)
         _due.clear()
-    advance_links(link for link in links if link is not None)
+    advance_norms(norm for norm in norms if norm is not None)
 
 
-def _matched(optimizer: Optimizer) -> list[tuple[weakref.ref[Stateful], _Watch]]:
-    """The links that the optimizer moves, in the order of its parameters, which all ranks share."""
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    known = _matches.get(optimizer)
-    if known is not None and known[0] == sizes:
-        return known[1]
+@uncompiled
+def _matched(optimizer: Optimizer) -> list[_Match]:
+    """The norms that the optimizer moves, in the order of its parameters, which all ranks share."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    ranks = {id(parameter): rank for rank, parameter in enumerate(parameters)}
+    ids, known = list(map(id, parameters)), _matches.get(optimizer)
+    if known is not None and known[0] == ids:
+        return known[1]
+    ranks = {each: rank for rank, each in enumerate(ids)}
     found = []
     with _lock:
-        for link, record in list(_watched.items()):
-            place = link._place()
+        for norm, record in list(_watched.items()):
+            place = norm.place()
             own = [ranks[id(p)] for p in place[0].parameters() if id(p) in ranks] if place else []
             if own:
-                found.append((min(own), weakref.ref(link), record))
+                found.append((min(own), weakref.ref(norm), record))
         matched = [entry[1:] for entry in sorted(found, key=lambda entry: entry[0])]
         # FSDP2 swaps a layer's parameters in and out, so a miss may not be one next time.
         if not any(map(is_sharded, parameters)):
-            _matches[optimizer] = (sizes, matched)
+            _matches[optimizer] = (ids, matched)
     return matched
 
 
-def advance_optimizer(optimizer: Optimizer) -> None:
-    """Advance every link whose weight this optimizer trains."""
-    links = []
-    for ref, record in _matched(optimizer):
-        record.unattended = False
-        links.append(ref())
-    advance_links(link for link in links if link is not None)
+@uncompiled
+def _advance(optimizer: Optimizer, leaving: Sequence[Optimizer] = ()) -> None:
+    left = {id(record) for other in leaving for _, record in _matched(other)}
+    matched = [match for match in _matched(optimizer) if id(match[1]) not in left]
+    for _, record in matched:
+        record.note_step()
+    advance_norms(norm for ref, _ in matched if (norm := ref()) is not None)
+
+
+@uncompiled
+def stepping() -> list[Optimizer]:
+    """The optimizers whose `step` is still running, and will call its hooks when it ends.
+
+    `super().step()` calls hooks too, as does an optimizer inside a wrapper. The stack is asked,
+    since a depth counter would stay wrong after a step that raised.
+    """
+    frame, found = inspect.currentframe(), []
+    while frame is not None:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(owner, Optimizer) and calls_hooks(owner):
+            found.append(owner)
+        frame = frame.f_back
+    return found
+
+
+def advance_once(optimizer: Optimizer, step: object) -> None:
+    """Advance the optimizer's norms now, and not again for `step`, the kwargs its hooks share."""
+    if _served.get(optimizer) is not step:
+        _served[optimizer] = step
+        _advance(optimizer)
 
 
 @uncompiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    advance_optimizer(optimizer)
-
-
-@uncompiled
-def _trains_a_link(optimizer: Optimizer) -> bool:
-    return bool(_matched(optimizer))
+    if _served.pop(optimizer, None) is not kwargs and _matched(optimizer):
+        _advance(optimizer, leaving=stepping())
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """A closure optimizer moves the weights many times in one step: advance before each call."""
+    """A closure optimizer may move the weights between its calls: advance there too."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure) or isinstance(closure, nn.Module) or not _trains_a_link(optimizer):
+    if not callable(closure) or isinstance(closure, nn.Module):
         return None
+    if not _matched(optimizer) or optimizer in stepping():
+        return None
+    calls = itertools.count()
 
     @functools.wraps(closure)
     def advancing(*closure_args: Any, **closure_kwargs: Any) -> Any:
-        _after_step(optimizer, (), {})
+        if next(calls):
+            _advance(optimizer)
         return closure(*closure_args, **closure_kwargs)
 
     if len(args) > 1:

@@ -1,0 +1,118 @@
+"""Reading and editing a `ParametrizationList`, whose modules are here called its members."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrize import ParametrizationList
+
+from normparam._torch.modules import children_of, has_hooks
+
+
+class Registration(NamedTuple):
+    """The arguments of a `register_parametrization` call in progress."""
+
+    layer: nn.Module
+    name: str
+    member: nn.Module
+
+
+def _frame_of(name: str) -> FrameType | None:
+    """The innermost running call of the function `name` of torch's `parametrize` module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is vars(parametrize) and frame.f_code.co_name == name:
+            break
+        frame = frame.f_back
+    return frame
+
+
+def registration() -> Registration | None:
+    """The `register_parametrization` call in progress, if there is one.
+
+    torch never tells a parametrization its layer, and its hooks fire only after the layer has been
+    changed, or not at all. The call's own arguments are there before anything has happened.
+    """
+    frame = _frame_of("register_parametrization")
+    if frame is None:
+        return None
+    return Registration(*(frame.f_locals[n] for n in ("module", "tensor_name", "parametrization")))
+
+
+def is_list_running() -> bool:
+    """Whether the caller was reached through a `ParametrizationList`'s forward."""
+    return _frame_of("forward") is not None
+
+
+def lists_of(layer: nn.Module) -> dict[str, ParametrizationList]:
+    """The layer's lists, by tensor name."""
+    table = children_of(layer).get("parametrizations")
+    return children_of(table) if isinstance(table, nn.ModuleDict) else {}
+
+
+def members_of(plist: ParametrizationList) -> list[nn.Module]:
+    return list(children_of(plist).values())
+
+
+def original_names(plist: ParametrizationList) -> list[str]:
+    return ["original"] if plist.is_tensor else [f"original{n}" for n in range(plist.ntensors)]
+
+
+def originals_of(plist: ParametrizationList) -> list[Tensor]:
+    """The raw tensors that the list starts from."""
+    return [getattr(plist, name) for name in original_names(plist)]
+
+
+def lone_member(plist: ParametrizationList) -> Any:
+    """The list's only member, if running it directly skips no hook; else None."""
+    members = plist._modules
+    if len(members) != 1 or not plist.is_tensor:
+        return None
+    member = members["0"]
+    return None if member is None or has_hooks(plist) or has_hooks(member) else member
+
+
+@contextlib.contextmanager
+def with_members(plist: ParametrizationList, members: Sequence[nn.Module]) -> Iterator[None]:
+    """Run the list with other members for a while."""
+    own = plist._modules
+    plist._modules = {str(index): member for index, member in enumerate(members)}
+    try:
+        yield
+    finally:
+        plist._modules = own
+
+
+def caching() -> bool:
+    """Whether `parametrize.cached()` is active."""
+    return bool(parametrize._cache_enabled)
+
+
+def _ingredients(module: nn.Module, found: list[Any]) -> list[Any]:
+    found += [module, *module._parameters.values(), *module._buffers.values()]
+    for child in module._modules.values():
+        if child is not None:
+            _ingredients(child, found)
+    return found
+
+
+def cached(plist: ParametrizationList, evaluate: Callable[[ParametrizationList], Tensor]) -> Tensor:
+    """The list's value, computed once per `parametrize.cached()` block.
+
+    The key names every tensor that went in, so a copy, a replica or a `functional_call` gets its
+    own value. The entry keeps those alive, so that no other object can take over their ids.
+    """
+    ingredients = _ingredients(plist, [])
+    key = (torch.is_grad_enabled(), *map(id, ingredients))
+    cache: dict[Any, Any] = parametrize._cache
+    if key not in cache:
+        cache[key] = (evaluate(plist), ingredients)
+    value: Tensor = cache[key][0]
+    return value

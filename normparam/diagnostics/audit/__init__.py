@@ -1,0 +1,1 @@
+"""What would go wrong with a model under DataParallel, and how its norms stand."""

@@ -1,0 +1,1 @@
+"""An upper bound on a whole model's Lipschitz constant."""

@@ -1,0 +1,102 @@
+"""The power estimate, and the factor that turns any estimate into a target."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import threshold
+
+from normparam._torch.runtime import constants, is_eager, rows_of_length
+from normparam.linalg.matrix import peak_of
+
+NULL = 1e-18
+"""A length under this counts as zero: its square is about the smallest normal float32."""
+
+
+class Sigma(NamedTuple):
+    """A norm as `size * unit`. Kept apart, neither overflows when squared or differentiated."""
+
+    size: Tensor
+    """Of shape (1,)."""
+    unit: Tensor | float
+    """Carries no gradient."""
+
+    def __float__(self) -> float:
+        return float(self.size) * float(self.unit)
+
+
+class Estimate(NamedTuple):
+    """The norm of a matrix A as `size / sqrt(rows)`, with what its gradient is made of."""
+
+    size: Tensor
+    floored: Tensor
+    """1 if `size` is the Frobenius norm of A, 0 if it is the length of `image`."""
+    leading: Tensor
+    """A row of length `sqrt(rows)`."""
+    image: Tensor
+    """`leading @ A`."""
+
+
+@constants
+def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((1, 1), value, dtype=dtype, device=device)
+
+
+def direction(vectors: Tensor, dtype: torch.dtype, length: float = 1.0) -> Tensor:
+    """The first row at `length`, whatever the state holds; zero if it has no direction."""
+    row = vectors[:1] if vectors.dtype == dtype else vectors[:1].to(dtype)
+    if is_eager(row) and not dtype.is_complex:
+        row = rows_of_length(row, _scalar(length, dtype, row.device))
+    else:
+        row = row / torch.linalg.vector_norm(row) * length
+    return torch.nan_to_num(row, 0.0, 0.0, 0.0)
+
+
+def longer(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The larger of two tensors' lengths, and its index. Only that one gets a gradient."""
+    # From squares, because the second derivative of torch's norm is NaN at zero.
+    flat = [
+        (x.mT if x.ndim == 2 and not x.is_contiguous() else x).reshape(-1) for x in (first, second)
+    ]
+    square, index = torch.stack([x.vdot(x).real for x in flat]).max(0, keepdim=True)
+    return threshold(square, NULL**2, 1.0).sqrt() * (square > NULL**2), index
+
+
+def power_estimate(
+    matrix: Tensor,
+    vectors: Tensor,
+    choose: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = longer,
+) -> Estimate:
+    """`|u A| / |u|` for the leading vector u, floored by the root mean square of A's row lengths.
+
+    Both are lower bounds on the norm, and the floor is at least `norm / sqrt(rows)`.
+    """
+    leading = direction(vectors, matrix.dtype, math.sqrt(matrix.shape[0]))
+    image = leading.mm(matrix)
+    return Estimate(*choose(image, matrix), leading, image)
+
+
+def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
+    """The same as a `Sigma`. Unless its entries are `moderate`, the matrix is rescaled first."""
+    root = math.sqrt(matrix.shape[0])
+    if moderate:
+        return Sigma(power_estimate(matrix, vectors).size, 1 / root)
+    unit = peak_of(matrix)
+    return Sigma(power_estimate(matrix / unit, vectors).size / root, unit)
+
+
+def scale_factor(sigma: Sigma, target: Tensor, correction: Tensor | None, clip: bool) -> Tensor:
+    """What to multiply a weight of norm `sigma` by. Every tensor is of shape (1,).
+
+    A zero weight is divided by 1. Dividing by a small epsilon would make its first gradient huge.
+    """
+    size, unit = sigma
+    null = size <= NULL
+    factor = torch.where(null, 1.0 if clip else target, target / (size + null) / unit)
+    factor = torch.where(size == math.inf, math.nan, factor.clamp_max(1.0) if clip else factor)
+    # The reciprocal, so that backward does not hold a buffer that DDP rewrites on each forward.
+    return factor if correction is None else factor * correction.reciprocal()

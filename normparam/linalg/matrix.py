@@ -1,0 +1,181 @@
+"""A weight seen as a matrix, and the small helpers that all the maths shares."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from normparam._torch.runtime import constants, is_eager
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums are taken in: `dtype`, or its 32-bit kin if it is narrower."""
+    if dtype in (torch.float64, torch.complex128):
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The real dtype with the precision of `working_dtype(dtype)`."""
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def double(tensor: Tensor) -> Tensor:
+    """`tensor` in 64-bit precision, complex if it was."""
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """`tensor` in 64-bit precision on the CPU. Not every device has float64."""
+    return double(tensor.detach().cpu())
+
+
+def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Switch autocast off: a norm taken in 16 bits is wrong in its third digit."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def check_weight(weight: Tensor, dim: int, what: str = "the weight") -> None:
+    """Raise unless `weight` has a spectral norm with axis `dim` as its rows."""
+    if not (weight.is_floating_point() or weight.is_complex()):
+        raise TypeError(
+            f"{what} has dtype {weight.dtype}, which cannot be rescaled. "
+            "Choose a floating-point tensor, or convert this one with .float()."
+        )
+    if weight.ndim == 0:
+        raise ValueError(f"{what} is a scalar. Choose a tensor with at least one axis.")
+    if not -weight.ndim <= dim < weight.ndim:
+        raise ValueError(
+            f"dim={dim} is out of range for {what}, of shape {tuple(weight.shape)}. "
+            f"Pass its output axis, from 0 to {weight.ndim - 1}."
+        )
+
+
+def sides(shape: Sequence[int], dim: int) -> tuple[int, int]:
+    """Rows and columns of the matrix that has axis `dim` first and the rest flattened."""
+    dim %= len(shape)
+    return shape[dim], math.prod([*shape[:dim], *shape[dim + 1 :]])
+
+
+def flatten(weight: Tensor, dim: int) -> Tensor:
+    """The matrix with axis `dim` first and the rest flattened."""
+    if dim == 0 and weight.ndim == 2:
+        return weight
+    return (weight.movedim(dim, 0) if dim else weight).reshape(sides(weight.shape, dim))
+
+
+def unflatten(matrix: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """The inverse of `flatten`."""
+    if dim == 0:
+        return matrix if len(shape) == 2 else matrix.reshape(shape)
+    dim %= len(shape)
+    return matrix.reshape(shape[dim], *shape[:dim], *shape[dim + 1 :]).movedim(0, dim)
+
+
+def working_matrix(weight: Tensor, dim: int) -> Tensor:
+    """`flatten`, in the working dtype. It copies the weight once at most."""
+    dtype = working_dtype(weight.dtype)
+    if weight.dtype != dtype:
+        moved = weight.movedim(dim, 0)
+        weight, dim = moved.to(dtype, memory_format=torch.contiguous_format), 0
+    return flatten(weight, dim)
+
+
+def as_matrix(weight: Tensor, dim: int) -> Tensor:
+    """`working_matrix`, transposed if need be to put the short side first."""
+    matrix = working_matrix(weight, dim)
+    return matrix if matrix.shape[0] <= matrix.shape[1] else matrix.mT
+
+
+def times(tensor: Tensor, factor: Tensor, like: Tensor | None = None) -> Tensor:
+    """`tensor * factor` in the dtype of `like`, or its own, rounded to it only once."""
+    like = tensor if like is None else like
+    if like.dtype == factor.dtype and tensor.stride() == like.stride():
+        return tensor * factor
+    if (
+        is_eager(tensor)
+        and is_eager(factor)
+        and not (torch.is_grad_enabled() and (tensor.requires_grad or factor.requires_grad))
+    ):
+        return torch.mul(tensor, factor, out=torch.empty_like(like))
+    return (tensor * factor).to(like.dtype)
+
+
+def peak_of(tensor: Tensor) -> Tensor:
+    """The largest magnitude, detached: the unit in which squares cannot overflow.
+
+    It is 1 for a tensor so near zero that its reciprocal could overflow.
+    """
+    peak = tensor.detach().abs().amax(tuple(range(tensor.ndim)))
+    return torch.where(peak < torch.finfo(peak.dtype).tiny * 4096, 1.0, peak)
+
+
+@constants
+def probes(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Fixed patternless vectors of about unit length, with no entry near zero.
+
+    They come from an integer hash, so they are the same on every device and torch version, and
+    use no random generator. Stored fingerprints depend on them: they are part of the format.
+    """
+    prime = 2**31 - 1
+    column = torch.arange(1, size + 1, device=device)
+    row = torch.arange(1, rows + 1, device=device)[:, None]
+    hashed = (column * 1103515245 + row * 1597334677) % prime
+    for _ in range(2):
+        hashed = (hashed * hashed + 12345) % prime
+    centred = (hashed % 4096).to(torch.float32) / 4096 - 0.5
+    values = centred * 2 + torch.where(centred < 0, -0.5, 0.5)
+    return values.to(dtype) / math.sqrt(max(size, 1))
+
+
+class Operator(Protocol):
+    """A linear map A, known only by its products with blocks of row vectors."""
+
+    def forward(self, block: Tensor) -> Tensor:
+        """`block @ A`."""
+
+    def back(self, block: Tensor) -> Tensor:
+        """`block @ A^H`."""
+
+    def peak(self) -> Tensor:
+        """`peak_of` the entries of A."""
+
+
+class Dense:
+    """A matrix as an `Operator`."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.matrix = matrix
+
+    def forward(self, block: Tensor) -> Tensor:
+        return block.mm(self.matrix)
+
+    def back(self, block: Tensor) -> Tensor:
+        return torch.nn.functional.linear(block, self.matrix.conj())
+
+    def peak(self) -> Tensor:
+        return peak_of(self.matrix)
+
+
+class Rescaled:
+    """An operator divided by its peak: half before each product, so that none overflows."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator, self.unit = operator, operator.peak()
+        self.half = self.unit.rsqrt()
+
+    def forward(self, block: Tensor) -> Tensor:
+        return self.operator.forward(block * self.half) * self.half
+
+    def back(self, block: Tensor) -> Tensor:
+        return self.operator.back(block * self.half) * self.half
+
+    def peak(self) -> Tensor:
+        return torch.ones_like(self.unit)

@@ -1,0 +1,76 @@
+"""What power iteration stores, and the fingerprint that tells when it is out of date."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normparam._torch.runtime import constants
+from normparam.linalg.matrix import Operator, Rescaled, probes
+
+FINGERPRINT_SIZE = 5
+# Well above the rounding noise of a float32 product, so that another device or thread count does
+# not read as a move. Smaller moves are not lost: they add up until they show.
+_STILL = 1e-5
+
+
+class State(NamedTuple):
+    """All that a power-iteration parametrization stores."""
+
+    vectors: Tensor
+    """Orthonormal rows on the short side, the best first."""
+    fingerprint: Tensor
+    """Of the weight that the vectors were last stepped on."""
+    correction: Tensor
+    """A further divisor: 1, unless a checkpoint's own estimate is being held."""
+
+
+@constants
+def _shares(lengths: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    shares = [[math.sqrt(max(lengths) / n)] * (FINGERPRINT_SIZE - 1) + [1 / n] for n in lengths]
+    return torch.tensor(shares, dtype=dtype, device=device)
+
+
+def summary(images: Tensor, lengths: tuple[int, ...]) -> Tensor:
+    """The fingerprint of each row: four fixed projections of it, then its mean magnitude.
+
+    The rows are of these `lengths`, and padded with zeros.
+    """
+    across = probes(FINGERPRINT_SIZE - 1, max(lengths), images.dtype, images.device)
+    sums = [images.mm(across.mT), torch.linalg.vector_norm(images, 1, -1, keepdim=True)]
+    return torch.cat(sums, -1) * _shares(lengths, images.dtype, images.device)
+
+
+def in_units(mark: Tensor, operator: Operator) -> Tensor:
+    """A `Rescaled` operator's fingerprint as that of the original. It saturates on overflow."""
+    if not isinstance(operator, Rescaled):
+        return mark
+    return torch.where(mark.isfinite(), (mark * operator.unit).nan_to_num(), math.nan)
+
+
+def fingerprint(operator: Operator, vectors: Tensor) -> Tensor:
+    """The `summary` of the operator's image of a fixed vector, on the side that `vectors` are on.
+
+    It is linear in the weight, so it sees what norms miss, and it does not depend on the state.
+    """
+    image = operator.forward(probes(1, vectors.shape[-1], vectors.dtype, vectors.device))
+    return in_units(summary(image, (image.shape[1],))[0], operator)
+
+
+def has_moved(old: Tensor, new: Tensor) -> Tensor:
+    """Whether fingerprint `new` is of a finite weight other than the one that gave `old`."""
+    size, gap = (torch.linalg.vector_norm(x, math.inf, -1, keepdim=True) for x in (new, new - old))
+    # A size that is not finite makes the difference NaN or minus infinity.
+    return torch.add(gap.nan_to_num(math.inf, math.inf), size, alpha=-_STILL) > 0
+
+
+def is_moderate(mark: Tensor) -> bool:
+    """Whether a weight of this fingerprint can grow or shrink 1e12-fold and still be squared.
+
+    It reads the device.
+    """
+    size = 0.0 if mark.is_meta else float(mark[-1].real)
+    return size == 0 or 2.0**-20 <= size <= 2.0**20

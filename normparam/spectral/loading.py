@@ -1,0 +1,96 @@
+"""Loading one norm's state: ours, at any block size, or a stand-in for another layout's."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from normparam._torch.modules import Load, buffers_of
+from normparam._torch.stock_norms import VECTOR_KEYS
+from normparam._torch.wrappers import whole
+from normparam.checkpoints import native
+from normparam.checkpoints.reading import from_vectors, warn_if_far
+from normparam.linalg.matrix import on_host, probes, real_dtype, working_dtype
+from normparam.linalg.state import State, is_moderate
+from normparam.spectral import triggers
+from normparam.spectral.foreign_keys import HANDOVER_KEY, Handover
+from normparam.spectral.sharded import sigma_for
+
+if TYPE_CHECKING:
+    from normparam.spectral.norm import Norm
+
+
+def _resized(vectors: Tensor, count: int) -> Tensor:
+    """`count` rows that begin with those of `vectors`, so that the estimate is unchanged."""
+    if len(vectors) >= count:
+        return vectors[:count].clone()
+    rows = on_host(vectors)
+    filler = probes(count - len(rows), rows.shape[1], rows.dtype, rows.device)
+    basis = torch.linalg.qr(torch.cat([rows, filler]).mT).Q.mT
+    return torch.cat([rows, basis[len(rows) :]]).to(vectors.device, working_dtype(vectors.dtype))
+
+
+def _take_over(norm: Norm, weight: Tensor, sigma: float | None, name: str) -> None:
+    norm.converge(weight, anew=True, divisor=sigma)
+    if sigma is None or weight.is_meta:
+        return
+    if norm.tracks:
+        norm.hold(weight, sigma)
+        if norm.spec.conv is None:
+            warn_if_far(name, sigma, float(sigma_for(norm.spec, weight, norm.vectors)))
+    elif abs(float(norm.factor(weight)) * sigma - 1) > 1e-5:
+        warnings.warn(
+            f"{name} was saved with its own norm estimate, which a certified layer cannot keep, "
+            'so its outputs change. Use method="power" to reproduce the checkpoint.',
+            stacklevel=2,
+        )
+
+
+def adapt(norm: Norm, version: int) -> None:
+    """Derive what is not stored from state of format `version`, which has just been put in."""
+    if not norm.learnable:
+        norm.target.data.abs_()  # it may have been learnt
+    weight = norm.current_input()
+    if weight is None or not norm.tracks:
+        return
+    norm.moderate = is_moderate(norm.fingerprint)
+    if version < 2 and not norm.vectors.is_meta:
+        parts = whole(weight), norm.vectors, whole(norm.target)
+        norm.correction.data.mul_(native.version_1_divisor(norm.spec, *parts))
+
+
+def restore(norm: Norm, load: Load) -> None:
+    """Load the norm's part of a state dict. Its list's raw tensors are already in."""
+    state, prefix = load.state, load.prefix
+    weight = norm.current_input()
+    if weight is None:
+        return load.proceed()
+    name = prefix.rsplit(".", 2)[0].replace("parametrizations.", "")
+    triggers.expect_moves(norm)
+    handover = state.pop(prefix + HANDOVER_KEY, None)
+    if all(prefix + key in state for key in VECTOR_KEYS):  # torch's, behind someone else's member
+        u, v = (state.pop(prefix + key) for key in VECTOR_KEYS)
+        handover = Handover(from_vectors(name, whole(weight), u, v, norm.spec.dim).sigma)
+    if handover is not None:
+        return _take_over(norm, weight, handover.sigma, name)
+    version = norm.saved_version(load)
+    if version is None:
+        return None
+    own, key = buffers_of(norm), f"{prefix}vectors"
+    if norm.tracks and key in state and state[key].shape[1:] == own["vectors"].shape[1:]:
+        state[key] = _resized(state[key], len(own["vectors"]))
+    norm.awaits_target &= f"{prefix}target" not in state
+    load.proceed()
+    # `assign=True` takes the checkpoint's own tensors, which may be in 16 bits.
+    for field, value in own.items():
+        wanted = real_dtype if field in ("target", "correction") else working_dtype
+        own[field] = value.to(wanted(weight.dtype), copy=value is state.get(prefix + field))
+    adapt(norm, version)
+    # After a partial load the weight and its state may be from different models.
+    plist = prefix[:-1].rpartition(".")[0] + "."
+    if any(missing.startswith(plist) for missing in load.missing):
+        norm.refit(always=any(prefix + field in state for field in State._fields))
+    return None

@@ -1,0 +1,74 @@
+"""Whether another module holds a raw parameter, which folding in place would then corrupt.
+
+A parameter does not know its holders. Reference counts settle the usual cases at once, and the
+garbage collector's search of the whole heap settles the rest.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from normparam._torch.lists import lists_of, registration
+from normparam._torch.modules import PARAMETERS_FIELD, parameters_of
+
+# By a parameter's id: the one module that has held it. torch cannot swap a weakly held tensor.
+_owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+def _is_only_in(table: dict[str, Any], key: str) -> bool:
+    private = {key: object()}
+    return sys.getrefcount(table[key]) == sys.getrefcount(private[key])
+
+
+def note_owner(layer: nn.Module, name: str) -> None:
+    """The layer's tensor `name` is about to be parametrized."""
+    table = parameters_of(layer)
+    if name in table and _is_only_in(table, name):
+        _owners[id(table[name])] = layer
+
+
+def note_registration(module: nn.Module, parameter: Tensor | None) -> None:
+    """`module` is taking `parameter`: as a second holder, unless it is the owner's new list."""
+    owner = _owners.pop(id(parameter), None)
+    site = None if owner is None else registration()
+    if site and site.layer is owner and site.name not in lists_of(site.layer):
+        _owners[id(parameter)] = module
+
+
+def _is_held(parameter: Tensor, own: dict[str, Any]) -> bool:
+    tables = [
+        table
+        for table in gc.get_referrers(parameter)
+        if isinstance(table, dict) and table is not own
+        if any(value is parameter for value in table.values())
+    ]
+    for holder in gc.get_referrers(*tables) if tables else ():
+        fields = vars(holder) if issubclass(type(holder), nn.Module) else holder
+        if isinstance(fields, dict) and any(fields.get(PARAMETERS_FIELD) is t for t in tables):
+            return True
+    return False
+
+
+def is_tied(plist: ParametrizationList) -> bool:
+    """Whether another module holds the list's one raw parameter."""
+    own = parameters_of(plist)
+    if _is_only_in(own, "original") or _owners.get(id(own["original"])) is plist:
+        return False
+    # `gc.freeze()` hides what was made before it, as torch's own namespace was.
+    frozen = not any(holder is vars(nn) for holder in gc.get_referrers(nn.Module))
+    if frozen:
+        gc.unfreeze()
+    try:
+        if not _is_held(own["original"], own):
+            return False
+        gc.collect()  # the holder may be dead already
+        return _is_held(own["original"], own)
+    finally:
+        if frozen:
+            gc.freeze()
