@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench FORCE
+.PHONY: demo test lint bench gpu-check FORCE
 
 demo: $(VENV)/.extra-examples
 	$(BIN)/python examples/sngan.py $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/.extra-dev
 
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: $(VENV)/.extra-dev $(VENV)/.extra-bench
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 # torch goes in first and alone, so that no other package chooses its build.
 $(VENV)/.torch: FORCE

@@ -1,4 +1,4 @@
-"""Writes the fixtures of a new format version: `python tests/stored.py tests/fixtures/v2`.
+"""Writes the fixtures of a new format version: `python tests/stored.py tests/fixtures/v3`.
 
 A released version's folder is never rewritten.
 """
@@ -50,8 +50,29 @@ def outputs(average, x):
     return torch.cat([average.eval()(x)[0][None], average.ensemble(x)[0]]).detach()
 
 
+def stale_layers():
+    model = nn.Sequential(nn.Linear(30, 20), nn.Linear(20, 40), nn.Linear(40, 40))
+    register_parametrization(model[2], "weight", ScaledLR(0.5))
+    for layer, options in zip(
+        model, [{}, {"clip": True, "target": 3.0}, {"target": 2.0}], strict=True
+    ):
+        register_parametrization(layer, "weight", SN(**options))
+    return model
+
+
+def write_stale(folder):
+    """Layers whose state does not fit their weights, so that the estimate's floor decides."""
+    torch.manual_seed(0)
+    model = stale_layers()
+    for layer in model:
+        layer.parametrizations.weight.original.data[0, 0] = 9
+    torch.save((model, [layer.weight.detach() for layer in model]), folder / "stale.pt")
+    safetensors.torch.save_file(model.state_dict(), folder / "stale.safetensors")
+
+
 def write(folder):
     folder.mkdir()
+    write_stale(folder)
     torch.manual_seed(0)
     average, x = build(), torch.randn(3, 2, 6)
     for number in range(1, 6):

@@ -7,10 +7,10 @@ import math
 import pytest
 import torch
 from kinds import KINDS, build, fit, images, objective
-from oracles import assert_same_layers, mlp, normed, sigma, worst
+from oracles import assert_same_layers, link, mlp, normed, operator_norm, raw, sigma, worst
 from torch import nn
 
-from normparam import ModelAverage, advance, fold
+from normparam import ConvSpectralNorm, ModelAverage, advance, fold
 
 pytestmark = [
     pytest.mark.cuda,
@@ -18,10 +18,14 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+@pytest.fixture(autouse=True, params=[False, True], ids=["float32", "TF32"])
+def atol(request):
+    """Switches TF32 for matrix products and cuDNN alike, and gives the error that suits it."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if request.param else "highest")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=request.param):
+        yield 2e-3 if request.param else 1e-4
+    torch.set_float32_matmul_precision(before)
 
 
 @contextlib.contextmanager
@@ -35,7 +39,7 @@ def no_host_sync():
 
 @pytest.mark.parametrize("make", [nn.RNN, nn.GRU, nn.LSTM])
 @pytest.mark.parametrize("move_first", [False, True])
-def test_cudnn_rnn(make, move_first):
+def test_cudnn_rnn(make, move_first, atol):
     rnn = make(4, 32, 2, bidirectional=True)
     rnn = normed(rnn.cuda() if move_first else rnn, "weight_hh_l0").cuda()
     addresses, x = [p.data_ptr() for p in rnn.parameters()], torch.randn(6, 3, 4, device="cuda")
@@ -46,23 +50,64 @@ def test_cudnn_rnn(make, move_first):
         objective(rnn(x)[0]).backward()
         optimizer.step()
     assert [p.data_ptr() for p in rnn.parameters()] == addresses
-    assert sigma(rnn.weight_hh_l0) == pytest.approx(1, abs=1e-3)
-    torch.testing.assert_close(fold(rnn)(x)[0], rnn(x)[0])
+    assert sigma(rnn.weight_hh_l0) == pytest.approx(1, abs=max(1e-3, atol))
+    torch.testing.assert_close(fold(rnn)(x)[0], rnn(x)[0], atol=atol / 10, rtol=0)
     torch.testing.assert_close(
-        copy.deepcopy(rnn).cpu()(x.cpu())[0], rnn(x)[0].cpu(), atol=1e-4, rtol=0
+        copy.deepcopy(rnn).cpu()(x.cpu())[0], rnn(x)[0].cpu(), atol=atol, rtol=0
     )
 
 
+@pytest.mark.parametrize("size", [64, 256, 1024])
+def test_wrapping_and_training_reach_the_target(size, atol):
+    layer = normed(nn.Linear(size, size, device="cuda"))
+    assert sigma(layer.weight) == pytest.approx(1, abs=atol)
+    optimizer = torch.optim.Adam(layer.parameters(), 1e-4)
+    for _ in range(20):
+        optimizer.zero_grad()
+        objective(layer(torch.randn(8, size, device="cuda"))).backward()
+        optimizer.step()
+    assert sigma(layer.weight) == pytest.approx(1, abs=1e-2)
+
+
+def test_a_convolution_converges_quietly(atol):
+    conv = nn.Conv2d(16, 16, 3, padding=1, device="cuda")
+    nn.utils.parametrize.register_parametrization(
+        conv, "weight", ConvSpectralNorm(8, method="power")
+    )
+    assert operator_norm(conv, (8, 8)) == pytest.approx(1, abs=atol)
+
+
+def test_cudnn_rnn_under_data_parallel(atol):
+    expected = normed(nn.LSTM(4, 32, batch_first=True), "weight_hh_l0")
+    model, x = copy.deepcopy(expected).cuda(), torch.randn(4, 6, 4)
+    parallel = nn.DataParallel(model, [0, torch.cuda.device_count() - 1])
+    for rnn, run, inputs in ((expected, expected, x), (model, parallel, x.cuda())):
+        optimizer = torch.optim.SGD(rnn.parameters(), 0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            objective(run(inputs)[0]).backward()
+            optimizer.step()
+    assert_same_layers(model.cpu(), expected, atol=atol)
+
+
+def test_state_on_the_gpu_follows_a_weight_on_the_cpu():
+    layer = normed(nn.Linear(20, 20, device="cuda"))
+    raw(layer).data = torch.randn(20, 20)
+    advance(layer)
+    assert link(layer).vectors.is_cuda
+    assert sigma(layer.weight) == pytest.approx(1, abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_data_parallel_matches_the_cpu(kind):
+def test_data_parallel_matches_the_cpu(kind, atol):
     expected, model = build(kind), build(kind).cuda()
     parallel = nn.DataParallel(model, [0, torch.cuda.device_count() - 1])
     fit(expected)
     fit(model, lambda x: parallel(x.cuda()))
-    assert_same_layers(model.cpu(), expected, atol=1e-4)
+    assert_same_layers(model.cpu(), expected, atol=atol)
 
 
-def test_autocast_with_a_scaler_and_a_fused_optimizer():
+def test_autocast_with_a_scaler_and_a_fused_optimizer(atol):
     model = mlp(80).cuda()
     optimizer, scaler = (
         torch.optim.Adam(model.parameters(), fused=True),
@@ -78,7 +123,7 @@ def test_autocast_with_a_scaler_and_a_fused_optimizer():
         scaler.step(optimizer)
         scaler.update()
     assert average.num_updates_tracked == 2
-    assert worst(model) < 1.001
+    assert worst(model) < 1 + max(1e-3, atol)
 
 
 def test_a_captured_forward_sees_later_weights_and_state():
@@ -95,12 +140,12 @@ def test_a_captured_forward_sees_later_weights_and_state():
         torch.testing.assert_close(output, model(x))
 
 
-def test_training_with_cuda_graphs():
+def test_training_with_cuda_graphs(atol):
     expected, model = build("power"), build("power").cuda()
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
     fit(expected)
     fit(model, lambda x: compiled(x.cuda()))
-    assert_same_layers(model.cpu(), expected, atol=1e-4)
+    assert_same_layers(model.cpu(), expected, atol=atol)
 
 
 @pytest.mark.parametrize("kind", KINDS)

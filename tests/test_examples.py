@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import certified
 import pytest
@@ -10,7 +11,7 @@ import sngan
 import torch
 from test_docs import ROOT, python
 
-from benchmarks import situations
+from benchmarks import gpu_check, situations
 from benchmarks.__main__ import main as bench
 from benchmarks.workloads import WRAPS
 
@@ -64,5 +65,26 @@ def test_our_column_of_the_situations_table(name):
 @pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.count("###") == 18
+    assert capsys.readouterr().out.count("###") == 20
     assert (tmp_path / "accuracy.png").exists()
+
+
+def test_the_gpu_check_fails_without_a_gpu(capsys):
+    with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        assert gpu_check.main([]) == 1
+    assert "sees no GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("codes", [(0, 0), (1, 0), (0, 1)])
+def test_the_gpu_check_names_the_card_and_fails_if_a_part_does(codes, capsys):
+    card = {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "get_device_name": lambda _: "Card 9",
+    }
+    results = [mock.Mock(returncode=code) for code in codes]
+    with mock.patch.multiple(torch.cuda, **card), mock.patch("subprocess.run", side_effect=results):
+        assert gpu_check.main([]) == max(codes)
+    report = capsys.readouterr().out
+    assert "Result on Card 9" in report
+    assert report.count("FAILED") == sum(codes)

@@ -1,5 +1,6 @@
 """What each released format version stored still opens, gives the same outputs, and trains on."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,19 @@ def test_the_snapshots_and_folding_without_the_model(folder):
     ):
         plain.load_state_dict(weights)
         torch.testing.assert_close(plain(expected["x"])[0], expected["outputs"][at])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_stale_state_applies_the_weights_that_it_did(folder, assign):
+    unpickled, weights = torch.load(folder / "stale.pt", weights_only=False)
+    state, loaded = load_file(folder / "stale.safetensors"), stored.stale_layers()
+    loaded.load_state_dict(state, assign=assign)
+    for model in (unpickled, loaded, copy.deepcopy(unpickled)):
+        torch.testing.assert_close([layer.weight for layer in model], weights)
+    for each in (state, loaded.state_dict()):
+        torch.testing.assert_close(
+            [fold_state_dict(each)[f"{n}.weight"] for n in range(3)], weights
+        )
 
 
 def test_stored_fingerprints_still_match_their_weights(folder):

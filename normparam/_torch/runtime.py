@@ -34,10 +34,11 @@ def _is_observed() -> bool:
     """
     if torch.compiler.is_compiling() or _transforming() or _tracing():
         return True
-    modes = _get_current_dispatch_mode_stack() if _dispatch_modes() else ()
-    return forward_ad._current_level >= 0 or any(
-        type(mode).__module__.startswith("torch.") for mode in modes
-    )
+    if _dispatch_modes():
+        modes = _get_current_dispatch_mode_stack()
+        if any(type(mode).__module__.startswith("torch.") for mode in modes):
+            return True
+    return forward_ad._current_level >= 0
 
 
 def is_eager(tensor: Tensor) -> bool:

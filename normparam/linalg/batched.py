@@ -1,7 +1,6 @@
 """The one advance: a pure step on many weights at once, which never waits for the device.
 
-Products with a weight are taken one weight at a time. All else is done once for a whole group,
-on blocks that are padded with zeros to one width.
+All but the products with the weights is done once for a whole group.
 """
 
 from __future__ import annotations
@@ -13,13 +12,23 @@ import torch
 from torch import Tensor
 
 from normparam._torch.runtime import constants
-from normparam.linalg.matrix import Dense, Operator, Rescaled, no_autocast, probes, working_dtype
-from normparam.linalg.power import identity, is_small, iterate, noise_levels, solve
+from normparam.linalg.matrix import (
+    Operator,
+    Rescaled,
+    as_matrix,
+    no_autocast,
+    probes,
+    working_dtype,
+)
+from normparam.linalg.power import is_small, iterate, noise_levels, solve
+from normparam.linalg.products import Separate, Stacked, cropped, padded
 from normparam.linalg.spec import NormSpec
-from normparam.linalg.state import State, has_moved, in_units, summary
+from normparam.linalg.state import State, has_moved
 
 # A group ends before it holds more entries than these: in padded blocks, and in copies of weights.
 _PADDED, _COPIED = 2**22, 2**26
+# So many weights of one shape, of up to so many entries each, are stacked as a group of their own.
+_MANY, _STACKED = 8, 2**15
 
 
 class Job(NamedTuple):
@@ -35,86 +44,47 @@ class Job(NamedTuple):
 
 
 @constants
-def _zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(rows, columns, dtype=dtype, device=device)
-
-
-def _padded(blocks: Sequence[Tensor], width: int) -> Tensor:
-    """Blocks of one height as a batch, with zeros on their right. One kernel."""
-    height, pieces = blocks[0].shape[0], []
-    for block in blocks:
-        pieces.append(block)
-        if block.shape[1] < width:
-            pieces.append(_zeros(height, width - block.shape[1], block.dtype, block.device))
-    return torch.cat(pieces, 1).view(height, len(blocks), width).transpose(0, 1)
-
-
-def _cropped(batch: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """The inverse of `_padded`, as views."""
-    width = batch.shape[-1]
-    pairs = zip(batch.unbind(), sizes, strict=True)
-    return [block if size == width else block[:, :size] for block, size in pairs]
-
-
-@constants
 def _fixed(
     count: int, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For blocks of these sizes: their noise, their fingerprints' probes, and their places."""
     width = max(sizes)
-    rows = _padded([probes(count, size, dtype, device) for size in sizes], width).contiguous()
+    rows = padded([probes(count, size, dtype, device) for size in sizes], width).contiguous()
     places = torch.arange(rows.numel(), device=device).view(rows.shape)
-    kept = torch.cat([block.flatten() for block in _cropped(places, sizes)])
+    kept = torch.cat([block.flatten() for block in cropped(places, sizes)])
     return rows * noise_levels(count, dtype, device), rows[:, :1], kept
 
 
-def _fingerprints(images: Sequence[Tensor]) -> Tensor:
-    lengths = tuple([image.shape[1] for image in images])
-    return summary(_padded(images, max(lengths))[:, 0], lengths)
+def _form(job: Job) -> tuple[int, ...]:
+    return job.spec.dim, *job.weight.shape
 
 
-def _whole_gram(operator: Operator, probe: Tensor, width: int) -> Tensor:
-    size = probe.shape[1]
-    if isinstance(operator, Dense):
-        gram = operator.back(operator.matrix)
-    else:
-        gram = operator.back(operator.forward(identity(size, size, probe.dtype, probe.device)))
-    return gram if size == width else torch.nn.functional.pad(gram, (0, width - size) * 2)
+def _products(jobs: Sequence[Job], sizes: Sequence[int]) -> Separate | Stacked:
+    first = jobs[0]
+    if len(jobs) >= _MANY and first.weight.numel() <= _STACKED and len(set(map(_form, jobs))) == 1:
+        return Stacked([as_matrix(job.weight, job.spec.dim) for job in jobs])
+    operators = [job.operator or job.spec.operator(job.weight) for job in jobs]
+    return Separate(operators if first.moderate else [Rescaled(operators[0])], sizes)
 
 
 def _step(jobs: Sequence[Job]) -> list[State]:
     """`next_states` for one group."""
-    operators = [job.operator or job.spec.operator(job.weight) for job in jobs]
-    if not jobs[0].moderate:
-        operators = [Rescaled(operators[0])]
     olds = [job.state for job in jobs]
     count, sizes = olds[0].vectors.shape[0], tuple([old.vectors.shape[1] for old in olds])
-    width = max(sizes)
-    before = _padded([old.vectors for old in olds], width)
+    width, products = max(sizes), _products(jobs, sizes)
+    before = padded([old.vectors for old in olds], width)
     noise, probe, kept = _fixed(count, sizes, before.dtype, before.device)
-
-    def forward(batch: Tensor) -> list[Tensor]:
-        return [op.forward(x) for op, x in zip(operators, _cropped(batch, sizes), strict=True)]
-
-    def back(halves: Sequence[Tensor]) -> Tensor:
-        return _padded([op.back(x) for op, x in zip(operators, halves, strict=True)], width)
-
-    def times(batch: Tensor) -> Tensor:
-        return back(forward(batch))
-
     vectors = before.nan_to_num(0.0, 0.0, 0.0)
     if is_small(count, width):
-        marks = _fingerprints(forward(probe))
-        pairs = zip(operators, _cropped(probe, sizes), strict=True)
-        vectors = solve(torch.stack([_whole_gram(*pair, width) for pair in pairs]), vectors, noise)
+        grams, marks = products.grams_and_marks(probe)
+        vectors = solve(grams, vectors, noise)
     else:
-        halves = forward(torch.cat([vectors, probe], 1))  # the fingerprint rides along
-        marks = _fingerprints([half[count:] for half in halves])
-        vectors = iterate(times, vectors, back([half[:count] for half in halves]), noise)
+        image, marks = products.times_and_marks(vectors, probe)
+        vectors = iterate(products.times, vectors, image, noise)
         for _ in range(jobs[0].iterations - 1):
-            vectors = iterate(times, vectors, times(vectors), noise)
+            vectors = iterate(products.times, vectors, products.times(vectors), noise)
 
-    marks, old_marks = in_units(marks, operators[0]), torch.stack([o.fingerprint for o in olds])
+    old_marks = torch.stack([old.fingerprint for old in olds])
     moved = has_moved(old_marks, marks)
     vectors = torch.where(moved[..., None], vectors, before).contiguous()
     blocks: Sequence[Tensor] = vectors.unbind()
@@ -128,6 +98,8 @@ def _step(jobs: Sequence[Job]) -> list[State]:
 
 def _groups(jobs: Sequence[Job]) -> list[list[int]]:
     """The indices of jobs that can share a step. It depends on shapes and settings alone."""
+    forms = [_form(job) if job.weight.numel() <= _STACKED else None for job in jobs]
+    many = {form for form in set(forms) if forms.count(form) >= _MANY}
     groups: list[list[int]] = []
     open_: dict[object, tuple[list[int], int, int]] = {}
     for index, job in enumerate(jobs):
@@ -138,7 +110,8 @@ def _groups(jobs: Sequence[Job]) -> list[list[int]]:
             groups.append([index])
             continue
         dtype = working_dtype(weight.dtype)
-        kind = count, is_small(count, size), job.iterations, dtype, weight.device
+        form = forms[index] if forms[index] in many else None
+        kind = count, is_small(count, size), job.iterations, dtype, weight.device, form
         in_place = weight.dtype == dtype and job.spec.dim == 0 and weight.is_contiguous()
         width, copy = max(count * size, weight.numel() // size), 0 if in_place else weight.numel()
         group, widest, copied = open_.get(kind, ([], 0, 0))

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from normparam._torch.runtime import constants, is_eager, rows_of_length
 from normparam.linalg.matrix import peak_of
 
 NULL = 1e-18
@@ -29,31 +27,10 @@ class Sigma(NamedTuple):
         return float(self.size) * float(self.unit)
 
 
-class Estimate(NamedTuple):
-    """The norm of a matrix A as `size / sqrt(rows)`, with what its gradient is made of."""
-
-    size: Tensor
-    floored: Tensor
-    """1 if `size` is the Frobenius norm of A, 0 if it is the length of `image`."""
-    leading: Tensor
-    """A row of length `sqrt(rows)`."""
-    image: Tensor
-    """`leading @ A`."""
-
-
-@constants
-def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((1, 1), value, dtype=dtype, device=device)
-
-
-def direction(vectors: Tensor, dtype: torch.dtype, length: float = 1.0) -> Tensor:
-    """The first row at `length`, whatever the state holds; zero if it has no direction."""
-    row = vectors[:1] if vectors.dtype == dtype else vectors[:1].to(dtype)
-    if is_eager(row) and not dtype.is_complex:
-        row = rows_of_length(row, _scalar(length, dtype, row.device))
-    else:
-        row = row / torch.linalg.vector_norm(row) * length
-    return torch.nan_to_num(row, 0.0, 0.0, 0.0)
+def direction(vectors: Tensor, dtype: torch.dtype) -> Tensor:
+    """The first row at unit length, whatever the state holds; zero if it has no direction."""
+    row = vectors[:1].to(dtype)
+    return torch.nan_to_num(row / torch.linalg.vector_norm(row), 0.0, 0.0, 0.0)
 
 
 def longer(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,27 +43,17 @@ def longer(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return threshold(square, NULL**2, 1.0).sqrt() * (square > NULL**2), index
 
 
-def power_estimate(
-    matrix: Tensor,
-    vectors: Tensor,
-    choose: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = longer,
-) -> Estimate:
+def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
     """`|u A| / |u|` for the leading vector u, floored by the root mean square of A's row lengths.
 
-    Both are lower bounds on the norm, and the floor is at least `norm / sqrt(rows)`.
+    Both are lower bounds on the norm, and the floor is at least `norm / sqrt(rows)`. Unless its
+    entries are `moderate`, the matrix is rescaled first.
     """
-    leading = direction(vectors, matrix.dtype, math.sqrt(matrix.shape[0]))
-    image = leading.mm(matrix)
-    return Estimate(*choose(image, matrix), leading, image)
-
-
-def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
-    """The same as a `Sigma`. Unless its entries are `moderate`, the matrix is rescaled first."""
-    root = math.sqrt(matrix.shape[0])
-    if moderate:
-        return Sigma(power_estimate(matrix, vectors).size, 1 / root)
-    unit = peak_of(matrix)
-    return Sigma(power_estimate(matrix / unit, vectors).size / root, unit)
+    root, unit = math.sqrt(matrix.shape[0]), 1.0 if moderate else peak_of(matrix)
+    matrix = matrix if moderate else matrix / unit
+    # Compilers fuse `mv` and its derivative with their neighbours, but not `mm`.
+    image = matrix.mT.mv(direction(vectors, matrix.dtype)[0] * root)
+    return Sigma(longer(image, matrix)[0] / root, unit)
 
 
 def scale_factor(sigma: Sigma, target: Tensor, correction: Tensor | None, clip: bool) -> Tensor:

@@ -10,33 +10,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold
 
-from normparam._torch.runtime import direct_apply, is_eager
-from normparam.linalg.estimate import NULL, Estimate, longer, power_estimate
+from normparam._torch.runtime import constants, direct_apply, is_eager, rows_of_length
+from normparam.linalg.estimate import NULL, longer
 from normparam.linalg.matrix import as_matrix, no_autocast, times, unflatten, working_matrix
 
 
-def _longer(image: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """`longer` in three kernels, and with no derivative."""
-    lengths = image.new_empty(2)
-    first, second = lengths.unbind()
-    torch.linalg.vector_norm(image, out=first)
-    torch.linalg.vector_norm(matrix, out=second)
-    return lengths.max(0, keepdim=True)
+@constants
+def _root(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((1, 1), math.sqrt(rows), dtype=dtype, device=device)
 
 
 def _factor(
     weight: Tensor, vectors: Tensor, target: Tensor, correction: Tensor, dim: int
-) -> tuple[Tensor, Estimate]:
+) -> tuple[Tensor, ...]:
+    """`scale_factor` of `power_sigma` in nine kernels, then what its derivative is made of."""
     matrix = as_matrix(weight, dim)
-    size, floored, leading, image = power_estimate(matrix, vectors, _longer)
-    root = math.sqrt(matrix.shape[0])
-    size = threshold(size, NULL, root)  # a zero weight is divided by 1
-    # size * correction / root in one kernel. `beta` adds nothing to a finite size, and turns one
-    # that has overflowed into NaN, where infinity would silently scale the weight to zero.
-    divisor = torch.addr(size, size, correction, beta=-1e-30, alpha=1 / root)
-    return target / divisor[0], Estimate(size, floored, leading, image)
+    rows, lengths = matrix.shape[0], matrix.new_empty(2)
+    leading = rows_of_length(vectors[:1], _root(rows, matrix.dtype, matrix.device))
+    image = leading.nan_to_num_(0.0, 0.0, 0.0).mm(matrix)
+    first, second = lengths.unbind()
+    torch.linalg.vector_norm(image, out=first)
+    torch.linalg.vector_norm(matrix, out=second)
+    size, floored = lengths.max(0, keepdim=True)  # sigma * sqrt(rows), and whether it is the floor
+    torch.threshold_(size, NULL, math.sqrt(rows))  # a zero weight is divided by 1
+    # sigma * correction in one kernel. `beta` adds nothing to a finite size, and turns one that has
+    # overflowed into NaN, where infinity would silently scale the weight to zero.
+    divisor = torch.addr(size, size, correction, beta=-1e-30, alpha=rows**-0.5)
+    return target / divisor[0], size, floored, leading, image
 
 
 class _Normalize(torch.autograd.Function):
@@ -50,9 +51,9 @@ class _Normalize(torch.autograd.Function):
         dim: int,
         apart: list[Tensor] | None,
     ) -> Tensor:
-        factor, estimate = _factor(weight, *state, dim)
+        factor, *parts = _factor(weight, *state, dim)
         ctx.dim, ctx.apart = dim, apart is not None
-        ctx.save_for_backward(weight, factor, *estimate)
+        ctx.save_for_backward(weight, factor, *parts)
         if apart is None:
             return times(weight, factor)
         apart.append(factor)
@@ -69,19 +70,22 @@ class _Normalize(torch.autograd.Function):
             with no_autocast(weight.device):
                 image = leading.mm(matrix if wide else matrix.mT)
                 saved, (size, floored) = size, longer(image, matrix)
-            size = threshold(size, NULL, math.sqrt(leading.shape[1]))
+            size = torch.threshold(size, NULL, math.sqrt(leading.shape[1]))
             factor = (size.detach() if factor is None else factor * saved) / size
         # Q is the matrix itself or `leading * image`. The share of the other one comes to zero.
         squares = (size.expand(2) * size).scatter_(0, floored, math.inf)
         whole, outer = (slope.reshape(-1).dot(matrix.reshape(-1)) / squares).unbind()
         column, row = (leading * outer, image) if wide else (image, leading * outer)
-        result = torch.addcmul(slope, matrix, whole, value=-1)
-        if is_eager(grad):
-            result.addcmul_(column.mT, row, value=-1)
-        else:
-            result = torch.addcmul(result, column.mT, row, value=-1)
+        in_place = is_eager(grad) and not torch.is_grad_enabled()
+        add = Tensor.addcmul_ if in_place else Tensor.addcmul
+        # Kept apart, the weight is shown to one product only, whose gradient nobody else holds.
+        result = (add if ctx.apart else Tensor.addcmul)(slope, matrix, whole, value=-1)
+        result = add(result, column.mT, row, value=-1)
         result = unflatten(result, weight.shape, ctx.dim)
-        return (result if factor is None else times(result, factor, weight)), None, None, None
+        if factor is not None:
+            in_place = in_place and result.dtype == weight.dtype and weight.is_contiguous()
+            result = result.mul_(factor) if in_place else times(result, factor, weight)
+        return result, None, None, None
 
 
 _apply = direct_apply(_Normalize)

@@ -142,7 +142,5 @@ class NormSpec(NamedTuple):
             return None
         if not (isinstance(target, Tensor) and is_eager(weight) and weight.numel()):
             return None
-        if target.requires_grad or vectors.requires_grad or correction.requires_grad:
-            return None
-        alike = target.dtype == correction.dtype == working_dtype(weight.dtype)
-        return (vectors, target, correction) if alike else None
+        alike = vectors.dtype == target.dtype == correction.dtype == working_dtype(weight.dtype)
+        return (vectors, target, correction) if alike and not target.requires_grad else None

@@ -89,14 +89,17 @@ def _check_size(layer: Any, input: Tensor, output_size: object) -> None:
             )
 
 
-def _conv_forward(base: type[nn.Module]) -> Callable[..., Any]:
-    stock = convolves_as_stock(base)
+def _conv_forward(self: Any, input: Tensor) -> Tensor:
+    operands = _operands(self, input)
+    if operands is None:
+        _check_size(self, input, None)
+    return convolve(self, *(operands or (input, self.weight)))
 
-    def forward(self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if stock and not (args or kwargs) and (operands := _operands(self, input)):
-            return convolve(self, *operands)
-        _check_size(self, input, args[0] if args else kwargs.get("output_size"))
-        return base.forward(self, input, *args, **kwargs)
+
+def _transposed_forward(base: type[nn.Module]) -> Callable[..., Any]:
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
+        _check_size(self, input, output_size)
+        return base.forward(self, input, output_size)
 
     return forward
 
@@ -156,7 +159,9 @@ def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
     if "weight" in names and base.forward is nn.Linear.forward:
         namespace["forward"] = _linear_forward
     if "weight" in names and has_stock_conv_forward(base):
-        namespace["forward"] = _conv_forward(base)
+        namespace["forward"] = (
+            _conv_forward if convolves_as_stock(base) else _transposed_forward(base)
+        )
     return namespace
 
 

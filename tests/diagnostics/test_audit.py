@@ -1,6 +1,7 @@
 import random
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -210,3 +211,18 @@ def test_the_plot_sets_the_bound_beside_the_steepest_slope(tmp_path):
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
     unbounded = audit(model.append(nn.LayerNorm(4)), torch.ones(1, 6)).plot().axes[1]
     assert "layer_norm" in unbounded.texts[0].get_text()
+
+
+def test_a_fault_of_the_audit_itself_is_not_taken_for_a_clean_result():
+    from normparam.diagnostics.audit import replica_run
+
+    real = replica_run.replicate
+
+    def failing_in_eval(model, copy):
+        return real(model, copy) if model.training else 1 / 0
+
+    with (
+        mock.patch.object(replica_run, "replicate", failing_in_eval),
+        pytest.raises(ZeroDivisionError),
+    ):
+        audit(nn.Linear(2, 2), torch.ones(1, 2))

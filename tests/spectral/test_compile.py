@@ -6,7 +6,19 @@ import io
 import pytest
 import torch
 from kinds import KINDS, build, fit, images, objective
-from oracles import assert_same_layers, batch, by_svd, link, loss_of, mlp, normed, raw, train, worst
+from oracles import (
+    assert_same_layers,
+    batch,
+    by_svd,
+    link,
+    loss_of,
+    mlp,
+    normed,
+    plain_mlp,
+    raw,
+    train,
+    worst,
+)
 from torch import nn
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.func import functional_call
@@ -200,3 +212,50 @@ def test_compiled_autograd():
             loss.backward()
         optimizer.step()
     assert_same_layers(model, eager)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(5, 7), lambda: nn.Conv1d(2, 7, 3)])
+@pytest.mark.parametrize("nested", [False, True])
+def test_fx_traces_and_follows_the_weight(make, nested):
+    layer, x = normed(make()), torch.randn(3, 2, 5)
+    traced = torch.fx.symbolic_trace(nn.Sequential(layer) if nested else layer)
+    layer.weight = torch.randn_like(raw(layer))
+    torch.testing.assert_close(traced(x), layer(x))
+
+
+class Unrolled(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.cell, self.steps = normed(nn.Linear(6, 6)), steps
+
+    def forward(self, x):
+        with nn.utils.parametrize.cached():
+            for _ in range(self.steps):
+                x = self.cell(x)
+        return x
+
+
+def test_an_export_inside_cached_normalizes_once():
+    x, sizes = torch.randn(2, 6), []
+    for model in (Unrolled(1), Unrolled(64)):
+        exported = torch.export.export(model, (x,))
+        torch.testing.assert_close(exported.module()(x), model(x))
+        sizes.append(len(exported.graph.nodes))
+    assert sizes[1] - sizes[0] == 63
+
+
+def test_a_compiled_optimizer_step_advances_after_one_break():
+    def run(model, compiled):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+        if compiled:
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+        train(model, 3, optimizer)
+        return sum(torch._dynamo.utils.counters["graph_break"].values())
+
+    expected, model = mlp(80), mlp(80)
+    run(expected, False)
+    assert run(model, True) <= run(plain_mlp(80), True) + 1
+    assert_same_layers(model, expected)
+    torch.testing.assert_close(link(model[2]).fingerprint, link(expected[2]).fingerprint)

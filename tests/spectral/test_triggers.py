@@ -35,9 +35,16 @@ def reloaded(state):
     return torch.load(file, weights_only=True)
 
 
-@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
-def test_the_true_norm_stays_near_one(loop):
-    assert peak_norm(loop, apply_spectral_norm) < 1.15
+def torchs(model):
+    for layer in model[::2]:
+        parametrizations.spectral_norm(layer)
+
+
+@pytest.mark.parametrize(
+    ("loop", "bound"), [("hand-written SGD", 1.10), ("LBFGS", 1.001), ("master weights", 1.045)]
+)
+def test_the_true_norm_stays_within_a_bound_that_torchs_exceeds(loop, bound):
+    assert peak_norm(LOOPS[loop], apply_spectral_norm) < bound < peak_norm(LOOPS[loop], torchs)
 
 
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
@@ -149,6 +156,7 @@ def test_triggers_survive_new_parameter_objects(remake, run):
     expected, model = mlp(), remake(mlp())
     run(expected, 5)
     run(model, 5)
+    assert not torch.equal(link(model[2]).vectors, link(mlp()[2]).vectors)
     assert_same(snapshot(model), snapshot(expected))
 
 
@@ -171,6 +179,41 @@ def test_resuming_hand_written_sgd_is_bit_exact():
     second.load_state_dict(reloaded(first.state_dict()))
     by_hand(second, 6, start=6)
     assert_same(snapshot(second), snapshot(whole))
+
+
+@pytest.mark.parametrize("traceless", [False, True])
+def test_moves_by_hand_are_noticed_after_an_optimizer_has_been_dropped(traceless):
+    model = mlp()
+    train(model, 3)
+    for step in range(40):
+        model.zero_grad()
+        loss_of(model, step).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                (parameter.data if traceless else parameter).sub_(0.05 * parameter.grad)
+    loss_of(model, 0).backward()
+    assert worst(model) < 1.001
+
+
+def test_a_write_between_two_accumulated_passes_is_noticed():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(3):
+        loss_of(model, 0).backward()
+        if step == 2:
+            nn.init.normal_(raw(model[2]))
+        loss_of(model, 1).backward()
+        assert worst(model) < 1.001
+        optimizer.step()
+
+
+def test_a_replaced_list_of_parameters_is_followed():
+    model = mlp()
+    optimizer = train(model, 1, torch.optim.SGD(model[0].parameters(), 0.1))
+    optimizer.param_groups[0]["params"] = list(model[2].parameters())
+    raw(model[2]).data.normal_()
+    optimizer.step()
+    assert sigma(model[2].weight) == pytest.approx(1, abs=1e-3)
 
 
 def test_an_advance_between_two_backward_passes_leaves_the_second_graph_valid():
@@ -199,17 +242,18 @@ OTHERS = {
 @pytest.mark.parametrize("other", OTHERS.values(), ids=OTHERS)
 @pytest.mark.parametrize("unsafe", [False, True])
 @pytest.mark.parametrize("run", [by_hand, train])
-def test_second_in_a_chain(other, unsafe, run):
+def test_second_in_a_list(other, unsafe, run):
     model = mlp(exclude="2")
     other(model[2])
     register_parametrization(model[2], "weight", SN(), unsafe=unsafe)
     assert sigma(model[2].weight) == pytest.approx(1, abs=1e-4)
     run(model, 40)
-    advance(model)
+    if run is by_hand:
+        loss_of(model, 0).backward()  # which is where the last move is noticed
     assert worst(model) < 1.01
 
 
-def test_first_in_a_chain():
+def test_first_in_a_list():
     model = mlp()
     register_parametrization(model[2], "weight", Symmetric())
     train(model, 40)

@@ -1,0 +1,133 @@
+"""A setting takes effect or raises, and a parametrization is bound or says that it is not."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from oracles import assert_same, link, mlp, normed, raw, sigma, snapshot, train, worst
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrize import register_parametrization
+
+from normparam import SN, ConvSpectralNorm, ScaledLR, remove_spectral_norm
+
+
+def test_clip_takes_effect_and_is_stored():
+    layer = normed(nn.Linear(5, 5), target=100)
+    link(layer).clip = True
+    assert_same(layer.weight, raw(layer))
+    normed(nn.Linear(5, 5), target=100, clip=True).load_state_dict(layer.state_dict())
+
+
+def test_auto_advance_takes_effect():
+    model = mlp()
+    for wanted in (False, True):
+        link(model[2]).auto_advance = wanted
+        before = link(model[2]).vectors.clone()
+        train(model, 2)
+        assert torch.equal(link(model[2]).vectors, before) != wanted
+
+
+def test_iterations_take_effect():
+    built, changed = mlp(80, n_power_iterations=3), mlp(80)
+    link(changed[2]).n_power_iterations = 3
+    train(built, 1)
+    train(changed, 1)
+    assert_same(link(changed[2]).vectors, link(built[2]).vectors)
+    with pytest.raises(ValueError, match="n_power_iterations=0"):
+        link(changed[2]).n_power_iterations = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (SN, "method", "certified"),
+        (SN, "learnable", True),
+        (SN, "block_size", 2),
+        (SN, "dim", 1),
+        (lambda **options: ConvSpectralNorm(**{"input_size": 5, **options}), "input_size", 7),
+        (ScaledLR, "multiplier", 3.0),
+        (ScaledLR, "equalized", True),
+    ],
+)
+def test_other_settings_work_before_registration_and_raise_after(kind, name, value):
+    conv, early = nn.Conv1d(3, 4, 2), kind()
+    setattr(early, name, value)
+    got, wanted, late = (
+        register_parametrization(copy.deepcopy(conv), "weight", each)
+        for each in (early, kind(**{name: value}), kind())
+    )
+    assert_same(snapshot(got), snapshot(wanted))
+    before = repr(late), snapshot(late)
+    with pytest.raises(AttributeError, match=f"{name} cannot change.*register a new one"):
+        setattr(link(late), name, value)
+    assert repr(late) == before[0]
+    assert_same(snapshot(late), before[1])
+
+
+def test_subclasses_that_override_train_are_bound():
+    kind = SN
+    for _ in range(5):
+
+        class Deeper(kind):
+            def train(self, mode=True):
+                return super().train(mode)
+
+        kind = Deeper
+    model = mlp(exclude="2")
+    register_parametrization(model[2], "weight", kind())
+    train(model, 20)
+    assert link(model[2]).vectors.shape == (8, 24)
+    assert worst(model) < 1.001
+
+
+@pytest.mark.parametrize("make", [SN, lambda: ScaledLR(equalized=True)])
+@pytest.mark.parametrize("add", [nn.ModuleList.append, lambda plist, new: plist.insert(0, new)])
+def test_adding_to_the_list_directly_is_told(make, add):
+    layer = register_parametrization(nn.Linear(4, 4), "weight", nn.Identity())
+    add(layer.parametrizations.weight, make())
+    with pytest.warns(UserWarning, match="added to the list directly.*register_parametrization"):
+        layer(torch.ones(4))
+
+
+def test_transferring_is_told_and_changes_nothing():
+    source, other = normed(nn.Linear(4, 4)), nn.Linear(4, 4)
+    before = snapshot(other)
+    with pytest.raises(ValueError, match=r"transfer_parametrizations_and_params.*load_state_dict"):
+        parametrize.transfer_parametrizations_and_params(source, other)
+    assert type(other) is nn.Linear
+    assert_same(snapshot(other), before)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_removal_does_not_search_the_heap(copied):
+    model = mlp()
+    optimizer = train(model, 1)
+    model = copy.deepcopy(model) if copied else model
+    with mock.patch.object(gc, "get_referrers", side_effect=AssertionError("searched")):
+        remove_spectral_norm(model[2])
+    assert any(p is model[2].weight for p in optimizer.param_groups[0]["params"]) != copied
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("when", ["before", "after", "copied"])
+def test_removal_leaves_a_tied_layer_alone(frozen, when):
+    pair = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    if when != "after":
+        pair[1].weight = pair[0].weight
+    normed(pair[0], target=5)
+    if when == "after":
+        pair[1].weight = raw(pair[0])
+    pair = copy.deepcopy(pair) if when == "copied" else pair
+    before = pair[1].weight.detach().clone()
+    if frozen:
+        gc.freeze()
+    try:
+        remove_spectral_norm(pair[0])
+        assert (gc.get_freeze_count() > 10**4) == frozen
+    finally:
+        gc.unfreeze()
+    assert_same(pair[1].weight, before)
+    assert sigma(pair[0].weight) == pytest.approx(5, rel=1e-4)
