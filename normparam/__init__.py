@@ -13,7 +13,7 @@ from normparam.spectral.matrix_norm import SN, SpectralNorm
 from normparam.spectral.raw import raw_weights
 from normparam.spectral.scaled import ScaledLR
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SN",
