@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench gpu-check FORCE
+.PHONY: demo test test-peers lint bench gpu-check FORCE
 
 demo: $(VENV)/.extra-examples
 	$(BIN)/python examples/sngan.py $(ARGS)
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-peers: $(VENV)/.extra-dev $(VENV)/.extra-peers
+	$(BIN)/python -m pytest tests/peers $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ SECTIONS = {
         *(overhead.registration, overhead.memory, overhead.scaling),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
         *(averaging.averaging, averaging.averaging_scaling),
-        *(certified.certified, counts, files.files, situations.situations),
+        *(certified.certified, files.files, situations.situations),
     )
 }
 

@@ -6,15 +6,13 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._checks import check_count, check_positive
-from normparam._torch.lists import members_of, originals_of
 from normparam.linalg.batched import Job, next_states
 from normparam.linalg.matrix import check_weight, sides
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
-from normparam.spectral.norm import Norm
+from normparam.spectral.outside import jobs_outside
 
 __all__ = ["advance_buffers", "init_state", "normalize", "power_step"]
 
@@ -89,40 +87,8 @@ def advance_buffers(
         params: the parameters after the update, by name.
         buffers: the buffers before it, by name.
     """
-    own: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    own.update(model.named_buffers(remove_duplicate=False))
-    given = {**params, **buffers}
-    for name in given:
-        if name not in own:
-            raise ValueError(
-                f"The model has no tensor named {name!r}. "
-                "Pass dicts made from this model's named_parameters() and named_buffers()."
-            )
-    # By identity, since a tied tensor is given under one name only.
-    values = {id(own[name]): value for name, value in given.items()}
-
-    def read(tensor: Tensor) -> Tensor:
-        return values.get(id(tensor), tensor).detach()
-
-    jobs, keys = [], []
-    for path, plist in model.named_modules():
-        members = members_of(plist) if isinstance(plist, ParametrizationList) else []
-        for index, norm in enumerate(members):
-            if not (isinstance(norm, Norm) and norm.tracks):
-                continue
-            inputs = tuple(map(read, originals_of(plist)))
-            for member in members[:index]:
-                tensors = [*member.named_parameters(), *member.named_buffers()]
-                copies = {name: read(tensor).clone() for name, tensor in tensors}
-                inputs = (torch.func.functional_call(member, copies, inputs),)
-            names = [f"{path}.{index}.{field}" for field in State._fields]
-            if any(name not in buffers for name in names):
-                raise ValueError(
-                    f"buffers lacks the state of {path}. Pass dict(model.named_buffers()), whole."
-                )
-            state = State(*[buffers[name] for name in names])
-            jobs.append(Job(norm.spec, inputs[0], state, norm.n_power_iterations, norm.moderate))
-            keys += names
+    jobs = jobs_outside(model, {**params, **buffers})
+    keys = [f"{path}.{field}" for path in jobs for field in State._fields]
     # Cloned, because a group's results are views of one tensor.
-    fresh = [tensor.clone() for state in next_states(jobs) for tensor in state]
+    fresh = [tensor.clone() for state in next_states([*jobs.values()]) for tensor in state]
     return {**buffers, **dict(zip(keys, fresh, strict=True))}

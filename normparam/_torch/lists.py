@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.modules import children_of, has_hooks
+from normparam._torch.runtime import frames
 
 
 class Registration(NamedTuple):
@@ -26,12 +26,8 @@ class Registration(NamedTuple):
 
 def _frame_of(name: str) -> FrameType | None:
     """The innermost running call of the function `name` of torch's `parametrize` module."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals is vars(parametrize) and frame.f_code.co_name == name:
-            break
-        frame = frame.f_back
-    return frame
+    own = vars(parametrize)
+    return next((f for f in frames() if f.f_globals is own and f.f_code.co_name == name), None)
 
 
 def registration() -> Registration | None:
@@ -93,6 +89,10 @@ def with_members(plist: ParametrizationList, members: Sequence[nn.Module]) -> It
 def caching() -> bool:
     """Whether `parametrize.cached()` is active."""
     return bool(parametrize._cache_enabled)
+
+
+def forget_cached() -> None:
+    parametrize._cache.clear()
 
 
 def _ingredients(module: nn.Module, found: list[Any]) -> list[Any]:

@@ -53,6 +53,7 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or "forward" in module.__dict__  # accelerate's hooks
     )
 
 
@@ -148,6 +149,9 @@ RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers ha
 class Hooked(nn.Module):
     """A module that is told of casts, loads and saves."""
 
+    def _before_cast(self) -> None:
+        """Called before `.to()` or its kin."""
+
     def _on_cast(self, before: dict[str, Tensor]) -> None:
         """Called after `.to()` or its kin, with the module's own buffers as they were."""
 
@@ -158,6 +162,7 @@ class Hooked(nn.Module):
         """Called after the module's own tensors have been added to `state`."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._before_cast()
         before = dict(buffers_of(self))
         nn.Module._apply(self, fn, recurse)
         self._on_cast(before)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -46,6 +48,11 @@ def is_eager(tensor: Tensor) -> bool:
     return not _is_observed() and type(tensor) in _PLAIN and not _batched(tensor)
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def constants(make: F) -> F:
     """Cache a function that makes constant tensors, except where they would be traced."""
     # A tensor made in inference mode could never take part in a backward pass.
@@ -54,7 +61,7 @@ def constants(make: F) -> F:
     def function(*args: Any) -> Any:
         if _is_observed():
             return make(*args)
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not is_capturing():
             return cache(*args)
         misses = cache.cache_info().misses
         _captured.append(cache(*args))  # the CUDA graph holds its address for good
@@ -95,6 +102,14 @@ def uncompiled(function: F) -> F:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` without its Python preamble, which only serves `torch.func`."""
     return cast(Callable[..., Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
+
+
+def frames() -> Iterator[FrameType]:
+    """The running calls, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def calls_hooks(optimizer: torch.optim.Optimizer) -> bool:

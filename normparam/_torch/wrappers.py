@@ -73,6 +73,14 @@ def is_sharded(tensor: object) -> TypeGuard[DTensor]:
     return type(tensor) is not Tensor and _is_a(tensor, "torch.distributed.tensor", "DTensor")
 
 
+def is_flattened(plist: nn.Module) -> bool:
+    """Whether FSDP1 holds the list's raw tensors, which then exist only while its layer runs."""
+    table = plist._parameters
+    if not table:
+        return not plist._buffers
+    return any(hasattr(parameter, "_fsdp_flattened") for parameter in table.values())
+
+
 def is_fsdp(module: nn.Module) -> bool:
     return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
 

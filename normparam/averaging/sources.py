@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from normparam._torch import stock_norms
 from normparam._torch.lists import lists_of, lone_member
 from normparam._torch.modules import (
+    EXTRA_STATE_KEY,
     buffers_of,
     children_of,
     is_saved,
@@ -71,6 +72,7 @@ class Live(NamedTuple):
 
 def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, dict[str, Any] | None]]:
     hidden: list[str] = list(State._fields) if isinstance(layer, Norm) else []
+    hidden.append(EXTRA_STATE_KEY)
     if folded:
         yield from ((name, None) for name in derived_names(layer))
         hooks = stock_norms.hooks_of(layer).values()

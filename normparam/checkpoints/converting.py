@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -132,28 +132,43 @@ def convert_state_dict(
 
 
 def to_torch_layout(
-    state_dict: Mapping[str, Any], model: nn.Module | None = None, *, dims: Dims | None = None
+    state_dict: Mapping[str, Any],
+    model: nn.Module | None = None,
+    *,
+    dims: Dims | None = None,
+    style: Literal["parametrization", "hook"] = "parametrization",
 ) -> dict[str, Any]:
-    """The state dict for torch's `parametrizations.spectral_norm`, with the same eval outputs.
+    """The state dict for one of torch's two spectral norms, with the same eval outputs.
 
     torch has no target but 1. Any other is folded into the stored vectors, where it lasts until
-    the first forward in train mode. The arguments are those of `fold_state_dict`.
+    the first forward in train mode.
+
+    Args:
+        state_dict: as for `fold_state_dict`, and so are `model` and `dims`.
+        style: "parametrization" for `nn.utils.parametrizations.spectral_norm`, or "hook" for
+            `nn.utils.spectral_norm`.
     """
+    if style not in ("parametrization", "hook"):
+        raise ValueError(f'style={style!r} is not known. Pass "parametrization" or "hook".')
 
     def write(entry: Entry, reading: Reading) -> dict[str, Tensor]:
-        raw, sigma, prefix = reading.raw, reading.sigma, _list_prefix(entry.name)
+        raw, sigma = reading.raw, reading.sigma
         if sigma is None:
             return {entry.name: reading.applied()}
-        if raw.ndim == 1:
-            if abs(float(on_host(raw).norm()) / sigma - 1) > 1e-3:
-                raise ValueError(
-                    f"{entry.name} is a vector, which torch can only normalize to length 1. "
-                    "Use fold_state_dict."
-                )
-            return {f"{prefix}original": raw}
-        u, v, norm = singular_pair(raw, reading.dim)
+        keys = [f"{entry.name}_{part}" for part in ("orig", "u", "v")]
+        if style == "parametrization":
+            keys = [_list_prefix(entry.name) + part for part in ("original", "0._u", "0._v")]
+            if raw.ndim == 1:
+                if abs(float(on_host(raw).norm()) / sigma - 1) > 1e-3:
+                    raise ValueError(
+                        f"{entry.name} is a vector, which torch can only normalize to length 1. "
+                        "Use fold_state_dict."
+                    )
+                return {keys[0]: raw}
+        u, v, norm = singular_pair(
+            raw, int(reading.conv.transposed) if reading.conv else reading.dim
+        )
         u = u * (sigma / norm) if norm else u
-        vectors = {f"{prefix}0._u": u.to(raw), f"{prefix}0._v": v.to(raw)}
-        return {f"{prefix}original": raw, **vectors}
+        return dict(zip(keys, (raw, u.to(raw), v.to(raw)), strict=True))
 
     return dict(_rewrite(state_dict, model, dims, write))

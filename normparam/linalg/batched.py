@@ -144,3 +144,18 @@ def next_states(jobs: Sequence[Job]) -> list[State]:
         for index, state in zip(group, stepped, strict=True):
             states[index] = state
     return states
+
+
+def moves(jobs: Sequence[Job]) -> list[Tensor]:
+    """Whether each weight, which must not be empty, has moved: a tensor of shape (1,) each."""
+    flags: dict[int, Tensor] = {}
+    for group in _groups(jobs):
+        own = [_beside_weight(jobs[index]) for index in group]
+        vectors, sizes = own[0].state.vectors, tuple(job.state.vectors.shape[1] for job in own)
+        with no_autocast(vectors.device):
+            marks = _products(own, sizes).marks(
+                _fixed(len(vectors), sizes, vectors.dtype, vectors.device)[1]
+            )
+        old_marks = torch.stack([job.state.fingerprint for job in own])
+        flags.update(zip(group, has_moved(old_marks, marks).unbind(), strict=True))
+    return [flags[index] for index in range(len(jobs))]

@@ -53,6 +53,10 @@ class Separate:
         lengths = tuple([image.shape[1] for image in images])
         return in_units(summary(padded(images, max(lengths))[:, 0], lengths), self.operators[0])
 
+    def marks(self, probe: Tensor) -> Tensor:
+        """The fingerprints."""
+        return self._marks(self._forward(probe))
+
     def times(self, batch: Tensor) -> Tensor:
         """Each block times its `A A^H`."""
         return self._back(self._forward(batch))
@@ -72,7 +76,7 @@ class Separate:
                 half = operator.forward(identity(size, size, probe.dtype, probe.device))
             gram, margins = operator.back(half), (0, width - size) * 2
             grams.append(gram if size == width else torch.nn.functional.pad(gram, margins))
-        return torch.stack(grams), self._marks(self._forward(probe))
+        return torch.stack(grams), self.marks(probe)
 
 
 class Stacked:
@@ -81,14 +85,14 @@ class Stacked:
     def __init__(self, matrices: list[Tensor]) -> None:
         self.matrices = torch.stack(matrices)
 
-    def _marks(self, probe: Tensor) -> Tensor:
+    def marks(self, probe: Tensor) -> Tensor:
         return summary(probe.bmm(self.matrices)[:, 0], (self.matrices.shape[2],))
 
     def times(self, batch: Tensor) -> Tensor:
         return batch.bmm(self.matrices).bmm(self.matrices.mH)
 
     def times_and_marks(self, batch: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
-        return self.times(batch), self._marks(probe)
+        return self.times(batch), self.marks(probe)
 
     def grams_and_marks(self, probe: Tensor) -> tuple[Tensor, Tensor]:
-        return self.matrices.bmm(self.matrices.mH), self._marks(probe)
+        return self.matrices.bmm(self.matrices.mH), self.marks(probe)

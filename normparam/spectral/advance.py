@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from normparam._torch.runtime import foreach_copy_, is_eager
+from normparam._torch.runtime import foreach_copy_
 from normparam._torch.wrappers import is_sharded
-from normparam.linalg.batched import Job, next_states
+from normparam.linalg.batched import Job, moves, next_states
+from normparam.linalg.state import State
 from normparam.spectral.sharded import operator_for
 
 if TYPE_CHECKING:
@@ -20,26 +19,29 @@ if TYPE_CHECKING:
 
 STALE = 1.05
 """State is called stale when the layer's norm is this many times its target."""
-_CHECKED = "normparam: checked"
+_CLOSE, _FAR = 1.0001, 1.01
 
 
 def _jobs(norms: Iterable[Norm]) -> dict[Norm, Job]:
     jobs = {}
     for norm in norms:
+        if norm.unloaded:
+            norm.arrive()
         weight = norm.current_input() if norm.tracks else None
-        if weight is not None and not weight.is_meta and weight.numel():
+        if weight is None:
+            if norm.tracks and norm.place():
+                norm.due = True
+        elif not weight.is_meta and weight.numel():
             operator = operator_for(norm.spec, weight) if is_sharded(weight) else None
             iterations = norm.n_power_iterations
             jobs[norm] = Job(norm.spec, weight, norm.state(), iterations, norm.moderate, operator)
     return jobs
 
 
-def advance_norms(norms: Iterable[Norm]) -> None:
-    """Step each norm whose weight has moved. Sharded ranks must pass them in the same order."""
-    jobs = list(_jobs(norms).values())
+def _store(pairs: Iterable[tuple[Job, State]]) -> None:
     # One dtype and device to a call, or CUDA copies tensor by tensor.
     copies: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-    for job, state in zip(jobs, next_states(jobs), strict=True):
+    for job, state in pairs:
         vectors = job.state.vectors
         buffers, values = copies.setdefault((vectors.device, vectors.dtype), ([], []))
         # Through `.data`: a graph that saved a buffer must not be invalidated by a masked no-op.
@@ -49,51 +51,56 @@ def advance_norms(norms: Iterable[Norm]) -> None:
         foreach_copy_(buffers, values)
 
 
-def _unchecked_root(norm: nn.Module) -> nn.Module | None:
-    """The module whose `train` the user called, unless this call has asked already."""
-    frame, outermost = inspect.currentframe(), None
-    while frame is not None:
-        if frame.f_code.co_name == "train":
-            arguments = frame.f_locals
-            if isinstance(arguments.get("self"), nn.Module) and "mode" in arguments:
-                outermost = arguments
-        elif outermost is not None and frame.f_code.co_name != "eval":
-            break
-        frame = frame.f_back
-    if outermost is None or _CHECKED in outermost:
-        return None
-    outermost[_CHECKED] = True  # a note among the call's locals ends exactly when the call does
-    root: nn.Module = outermost["self"]
-    return root
+def advance_jobs(jobs: list[Job]) -> None:
+    """Step each job's state, in place."""
+    _store(zip(jobs, next_states(jobs), strict=True))
 
 
-def _is_readable(norm: Norm) -> bool:
-    # A sharded weight is not: one rank alone may call `eval`, and must not wait for the others.
-    place = norm.place()
-    return place is not None and all(map(is_eager, place[0].parameters()))
+def advance_norms(norms: Iterable[Norm]) -> None:
+    """Step each norm whose weight has moved. Sharded ranks must pass them in the same order."""
+    advance_jobs(list(_jobs(norms).values()))
 
 
-def warn_if_stale(norm: Norm, kind: type[Norm]) -> None:
-    """Check every `kind` of the model that is going into eval mode, with one read of the device."""
-    root = _unchecked_root(norm)
-    norms = [m for m in root.modules() if isinstance(m, kind)] if root is not None else []
-    jobs = _jobs(each for each in norms if not each.warned and _is_readable(each))
+def advance_on(norm: Norm, weight: Tensor) -> None:
+    """Step a norm that was `due`, now that its weight is at hand."""
+    norm.due = False
+    advance_jobs([Job(norm.spec, weight, norm.state(), norm.n_power_iterations, norm.moderate)])
+
+
+def _read(values: Sequence[Tensor]) -> list[Any]:
+    """Tensors of one number each, with a single wait for the device."""
+    return torch.cat([value.to(values[0]) for value in values]).tolist() if values else []
+
+
+def moved_among(norms: Iterable[Norm]) -> list[Norm]:
+    """Those whose weight is not the one that their state was fitted to. One pass over each."""
+    jobs = _jobs(norms)
+    flags = moves(list(jobs.values()))
+    return [norm for norm, moved in zip(jobs, _read(flags), strict=True) if moved]
+
+
+def settle(norms: Iterable[Norm]) -> dict[Norm, float]:
+    """Catch up with weights that may have jumped, where a norm `follows`. One read, if none has.
+
+    Returns how many times its target each norm was found to be, at least; 1 for next to nothing.
+    """
+    jobs = _jobs(norms)
     states = next_states([job._replace(iterations=2) for job in jobs.values()])
-    flags = []
-    for (each, job), state in zip(jobs.items(), states, strict=True):
-        target, spec, weight = each.target.detach(), job.spec, job.weight
+    ratios = []
+    for (norm, job), state in zip(jobs.items(), states, strict=True):
+        target, spec, weight = norm.target.detach(), job.spec, job.weight
         now, better = (
             spec.factor(weight, spec.sigma(weight, v.to(weight.device), job.moderate), target, None)
             for v in (job.state.vectors, state.vectors)
         )
-        flags.append(now > STALE * better)
-    found = torch.cat([flag.to(flags[0].device) for flag in flags]).tolist() if flags else []
-    for each, stale in zip(jobs, found, strict=True):
-        if stale:
-            each.warned = True
-            warnings.warn(
-                f"{each.label} was changed by something other than an optimizer (an EMA, a copy, "
-                "an edit), so its spectral-norm state no longer fits and its norm exceeds the "
-                "target. Call normparam.advance(model, converge=True).",
-                stacklevel=3,
-            )
+        ratios.append(now / better)
+    found = {
+        norm: ratio if ratio > _CLOSE else 1.0
+        for norm, ratio in zip(jobs, _read(ratios), strict=True)
+    }
+    for (norm, job), state in zip(jobs.items(), states, strict=True):
+        if norm.follows and found[norm] > _FAR:
+            norm.converge(job.weight)
+        elif norm.follows and found[norm] > 1:
+            _store([(job, state)])
+    return found

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import members_of, originals_of
-from normparam._torch.modules import Hooked, Load, in_mode
-from normparam._torch.wrappers import sharded_like, whole
+from normparam._torch.modules import Hooked, Load, buffers_of, in_mode
+from normparam._torch.runtime import frames
+from normparam._torch.wrappers import is_flattened, sharded_like, whole
 from normparam.checkpoints import native
 from normparam.linalg.matrix import no_autocast
 from normparam.linalg.spec import NormSpec
@@ -37,10 +38,13 @@ class Parametrization(Hooked):
         super().__init__()
         self._home: weakref.ref[ParametrizationList] | None = None
         self.bound = False
+        self.unloaded = False  # built on the meta device, and given no state since
         self.label = "the weight"
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._fixed.get(name) or self._free.get(name)
+        if name == native.SETTINGS_KEY and self.place():
+            value = torch.zeros_like(value)  # transformers assigns empty memory to what is missing
         if check is None:
             return super().__setattr__(name, value)
         value = check(name, value)
@@ -68,8 +72,59 @@ class Parametrization(Hooked):
     def restart(self) -> None:
         """The weight has been initialised anew: become as if just registered."""
 
+    def keeps_norm(self) -> bool:
+        """Whether the target was taken from the weight, and the two have not parted since."""
+        return False
+
+    def peers(self) -> list[Parametrization]:
+        """Those that have one of this parametrization's raw tensors too."""
+        return []
+
     def migrate(self) -> None:
         """The layer has been unpickled: finish what an older format needs."""
+        if native.SETTINGS_KEY not in buffers_of(self) and (place := self.place()):
+            self._make_inbox(originals_of(place[0])[0].device)
+
+    def _make_inbox(self, device: torch.device) -> None:
+        """A buffer for the settings, since loaders that go key by key need somewhere to put them.
+
+        It is zero until one does. The state dict gets `get_extra_state` in its place.
+        """
+        self.register_buffer(
+            native.SETTINGS_KEY, torch.zeros_like(self.get_extra_state(), device=device)
+        )
+
+    def arrive(self, trust: bool = True) -> bool | None:
+        """Take in what a loader has left in the buffers. Returns whether it left the settings.
+
+        If not, the state is rebuilt, unless one may `trust` its look. None without a weight.
+        """
+        place = self.place()
+        if place is None or is_flattened(place[0]) or originals_of(place[0])[0].is_meta:
+            return None
+        self.unloaded = False
+        inbox = buffers_of(self)[native.SETTINGS_KEY]
+        version = None if inbox.is_meta or not inbox.any() else self._version_of(inbox, self.label)
+        self._make_inbox(originals_of(place[0])[0].device)
+        if version is not None:
+            self._deliver(self.get_extra_state())
+        self._adopt(version, trust)
+        return version is not None
+
+    def _adopt(self, version: int | None, trust: bool) -> None:
+        """The buffers hold state of this format version; or, if None, perhaps nothing."""
+
+    def _before_cast(self) -> None:
+        if self.unloaded and any(buffer.is_meta for buffer in buffers_of(self).values()):
+            self.arrive()  # `.to()` cannot move what a loader has left on the meta device
+
+    def _on_cast(self, before: dict[str, Tensor]) -> None:
+        if (old := before.pop(native.SETTINGS_KEY, None)) is not None:
+            own = buffers_of(self)
+            device = own[native.SETTINGS_KEY].device
+            own[native.SETTINGS_KEY] = (
+                torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
+            )
 
     def operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
         """An input and a weight that multiply as `input` and `self(raw)` do, if that is quicker."""
@@ -90,9 +145,9 @@ class Parametrization(Hooked):
         return None
 
     def current_input(self) -> Tensor | None:
-        """The tensor that `forward` is given, detached; None unless this is in a list."""
+        """The tensor that `forward` is given, detached; None unless it can be had now."""
         place = self.place()
-        return None if place is None else evaluate(*place)
+        return None if place is None or is_flattened(place[0]) else evaluate(*place)
 
     def _check_assignment(self, value: Tensor) -> None:
         """Raise unless `value` can replace the weight. torch would take any shape or device."""
@@ -110,30 +165,50 @@ class Parametrization(Hooked):
         return native.encode(native.Settings(len(place[0]) if place else 1, self.stored_action()))
 
     def set_extra_state(self, state: Any) -> None:
-        """Settings are checked by `saved_version`, never adopted."""
+        """Settings are checked, by `load_own` or `arrive`, and never adopted."""
+        if self.bound and pretrained_call():
+            self._deliver(state)
 
-    def saved_version(self, load: Load) -> int | None:
-        """The checkpoint's format version. If its settings are not ours, None, and an error."""
+    def _deliver(self, settings: Tensor) -> None:
+        own = buffers_of(self)
+        inbox = own[native.SETTINGS_KEY]
+        device = settings.device if inbox.is_meta else inbox.device
+        own[native.SETTINGS_KEY] = settings.to(device, torch.float32, copy=True)
+
+    def _version_of(self, settings: Tensor, name: str) -> int:
+        """The format version of stored `settings`, or an error if they are not ours."""
+        _, saved, version = native.decode(settings, name)
+        own = self.stored_action()
+        # The dict may have been cast to 16 bits.
+        gains = (
+            isinstance(saved, float)
+            and isinstance(own, float)
+            and math.isclose(saved, own, rel_tol=2**-7)
+        )
+        if not gains and saved != own:
+            raise ValueError(
+                f"{name.removesuffix('.' + native.SETTINGS_KEY)} was saved as {saved} but is {own} "
+                "here, so outputs would differ. Build the model as it was saved, or load "
+                "normparam.checkpoints.fold_state_dict(state_dict) for the applied weights."
+            )
+        return version
+
+    def load_own(self, load: Load) -> int | None:
+        """Load the module's tensors and return their format version, or report why not."""
         key = load.prefix + native.SETTINGS_KEY
-        if key not in load.state:
-            return native.VERSION
         try:
-            _, saved, version = native.decode(load.state[key], key)
+            version = (
+                self._version_of(load.state[key], key) if key in load.state else native.VERSION
+            )
         except ValueError as error:
             load.errors.append(str(error))
             return None
-        own = self.stored_action()
-        if isinstance(saved, float) and isinstance(own, float):
-            if math.isclose(saved, own, rel_tol=2**-7):  # the dict may have been cast to 16 bits
-                return version
-        elif saved == own:
-            return version
-        load.errors.append(
-            f"{load.prefix[:-1]} was saved as {saved} but is {own} here, so outputs would differ. "
-            "Build the model as it was saved, or load "
-            "normparam.checkpoints.fold_state_dict(state_dict) to take over the applied weights."
-        )
-        return None
+        load.proceed()
+        if load.missing.count(key) > 1:  # as a buffer, and as extra state
+            load.missing.remove(key)
+        if key in load.state and self.bound:
+            self._deliver(self.get_extra_state())
+        return version
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
@@ -169,3 +244,8 @@ def evaluate(plist: ParametrizationList, stop: int | None = None) -> Tensor:
         for member in members:
             values = [member(*values)]
         return (sharded_like(values[0], originals[-1]) if gather else values[0]).detach()
+
+
+def pretrained_call() -> dict[str, Any] | None:
+    """The locals of the `from_pretrained` that is running, which ends by calling `eval`."""
+    return next((f.f_locals for f in frames() if f.f_code.co_name == "from_pretrained"), None)

@@ -15,7 +15,9 @@ from normparam._torch.runtime import uncompiled
 from normparam.spectral.advance import advance_norms
 from normparam.spectral.matrix_norm import SpectralNorm
 from normparam.spectral.norm import Norm
+from normparam.spectral.outside import advance_outside
 from normparam.spectral.ties import is_tied
+from normparam.spectral.triggers import note_call
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -67,20 +69,27 @@ def remove_spectral_norm(module: M, name: str = "weight") -> M:
 
 
 @uncompiled
-def advance(model: nn.Module, *, converge: bool = False) -> None:
+def advance(model: nn.Module, *, converge: bool = False, tensors: Any = None) -> None:
     """Bring the state of every norm in `model` up to date with its weight.
 
-    Training needs no call. Use it for weights that move with no optimizer and no backward pass:
-    Polyak copies, another library's EMA, edits by hand. With sharded weights, call it on all ranks.
+    Training needs no call, and nor do copies that are moved beside it. Use it where weights move
+    with no optimizer and no backward pass at all. With sharded weights, call it on all ranks.
 
     Args:
         model: any module.
         converge: solve fully, rather than take one step on each weight that has moved. Use it
             after a large change. It also drops an estimate held from a checkpoint.
+        tensors: the parameters and buffers that `model` is run on, if they are held outside it: a
+            dict by dotted name, or a TensorDict. They may be stacked. Their state is advanced
+            in place.
     """
-    members = [module for module in model.modules() if isinstance(module, Norm)]
+    norms = [module for module in model.modules() if isinstance(module, Norm)]
+    for norm in norms:
+        note_call(norm)
+    if tensors is not None:
+        return advance_outside(model, tensors, converge)
     if not converge:
-        return advance_norms(members)
-    for member in members:
-        member.refit(always=True)
+        return advance_norms(norms)
+    for norm in norms:
+        norm.refit(always=True)
     return None

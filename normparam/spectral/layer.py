@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch import layer_class, rnn
+from normparam._torch.handle import caller_only_reads, plain
 from normparam._torch.lists import cached, caching, lists_of, lone_member, members_of, originals_of
 from normparam._torch.modules import (
     CONVS,
@@ -24,9 +25,10 @@ from normparam._torch.modules import (
 from normparam._torch.runtime import is_optimizing
 from normparam.linalg.conv_geometry import covers
 from normparam.linalg.spec import NormSpec
+from normparam.spectral import writes
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.foreign_keys import adopt_foreign_keys
-from normparam.spectral.raw import reinitialising
+from normparam.spectral.raw import refit_users, reinitialising
 
 
 def _evaluate(plist: ParametrizationList) -> Tensor:
@@ -43,13 +45,15 @@ def _tensor_property(name: str) -> property:
             value: Tensor = self.parametrizations[name]()
             return value
         plist = lists_of(self)[name]
-        return cached(plist, _evaluate) if caching() else _evaluate(plist)
+        if writes.unwatched:
+            writes.check_unwatched(plist)
+        value = cached(plist, _evaluate) if caching() else _evaluate(plist)
+        return value if caller_only_reads() else writes.lend(self, name, value)
 
     def write(self: Any, value: Tensor) -> None:
         plist = lists_of(self)[name]
-        plist.right_inverse(value)
-        for member in ours_in(plist):
-            member.refit()  # an earlier member may have projected the value
+        plist.right_inverse(plain(value))
+        refit_users(plist)  # an earlier member may have projected the value
 
     return property(read, write)
 
@@ -60,6 +64,8 @@ def _operands(layer: nn.Module, input: Tensor) -> tuple[Tensor, Tensor] | None:
     if not is_optimizing() and (torch.compiler.is_compiling() or caching()):
         return None
     plist = lists_of(layer)["weight"]
+    if not torch.compiler.is_compiling() and writes.unwatched:
+        writes.check_unwatched(plist)
     member = lone_member(plist)
     return member.operands(input, plist.original) if isinstance(member, Parametrization) else None
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from normparam._torch.modules import Load, buffers_of
 from normparam._torch.stock_norms import VECTOR_KEYS
-from normparam._torch.wrappers import whole
+from normparam._torch.wrappers import local, whole
 from normparam.checkpoints import native
 from normparam.checkpoints.reading import from_vectors, warn_if_far
-from normparam.linalg.matrix import on_host, probes, real_dtype, working_dtype
+from normparam.linalg.matrix import on_host, probes, working_dtype
 from normparam.linalg.state import State, is_moderate
 from normparam.spectral import triggers
+from normparam.spectral.buffers import dtype_of
 from normparam.spectral.foreign_keys import HANDOVER_KEY, Handover
 from normparam.spectral.sharded import sigma_for
 
@@ -51,15 +52,40 @@ def _take_over(norm: Norm, weight: Tensor, sigma: float | None, name: str) -> No
 
 def adapt(norm: Norm, version: int) -> None:
     """Derive what is not stored from state of format `version`, which has just been put in."""
+    weight, own = norm.current_input(), buffers_of(norm)
+    if weight is None:
+        return
+    for field in own.keys() & {"target", *State._fields}:  # a loader may have cast them
+        own[field] = own[field].to(dtype_of(field, weight.dtype))
     if not norm.learnable:
         norm.target.data.abs_()  # it may have been learnt
-    weight = norm.current_input()
-    if weight is None or not norm.tracks:
+    if not norm.tracks:
         return
     norm.moderate = is_moderate(norm.fingerprint)
     if version < 2 and not norm.vectors.is_meta:
         parts = whole(weight), norm.vectors, whole(norm.target)
         norm.correction.data.mul_(native.version_1_divisor(norm.spec, *parts))
+
+
+def adopt(norm: Norm, version: int | None, trust: bool) -> None:
+    """Use what a loader has put into the buffers, or rebuild them if it has put nothing."""
+    whole_state = not any(tensor.is_meta for tensor in (norm.target, *norm.buffers()))
+    if version is None and trust and whole_state:
+        # torch's distributed checkpoints are read in place, over the blanks of `to_empty`.
+        written = norm.vectors.any() if norm.tracks else (local(norm.target) != 1).any()
+        version = native.VERSION if written else None
+    if version is not None and whole_state:
+        norm.awaits_target = False
+        adapt(norm, version)
+        return
+    if trust and not whole_state and norm.tracks:
+        warnings.warn(
+            f"{norm.label} came without its spectral-norm state, which has been rebuilt. Outputs "
+            "differ a little if the checkpoint had torch's: to keep them, convert it first with "
+            "normparam.checkpoints.convert_state_dict.",
+            stacklevel=2,
+        )
+    norm.restart(afresh=True)
 
 
 def restore(norm: Norm, load: Load) -> None:
@@ -76,18 +102,17 @@ def restore(norm: Norm, load: Load) -> None:
         handover = Handover(from_vectors(name, whole(weight), u, v, norm.spec.dim).sigma)
     if handover is not None:
         return _take_over(norm, weight, handover.sigma, name)
-    version = norm.saved_version(load)
-    if version is None:
-        return None
     own, key = buffers_of(norm), f"{prefix}vectors"
     if norm.tracks and key in state and state[key].shape[1:] == own["vectors"].shape[1:]:
         state[key] = _resized(state[key], len(own["vectors"]))
+    version = norm.load_own(load)
+    if version is None:
+        return None
     norm.awaits_target &= f"{prefix}target" not in state
-    load.proceed()
-    # `assign=True` takes the checkpoint's own tensors, which may be in 16 bits.
+    norm.unloaded &= f"{prefix}target" not in state
     for field, value in own.items():
-        wanted = real_dtype if field in ("target", "correction") else working_dtype
-        own[field] = value.to(wanted(weight.dtype), copy=value is state.get(prefix + field))
+        if id(value) == id(state.get(prefix + field)):  # `assign=True`: it must not be edited
+            own[field] = value.clone()
     adapt(norm, version)
     # After a partial load the weight and its state may be from different models.
     plist = prefix[:-1].rpartition(".")[0] + "."

@@ -13,15 +13,16 @@ from normparam._checks import check_count, check_flag, check_positive
 from normparam._torch.buffers import steady
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of
+from normparam._torch.runtime import is_eager
 from normparam._torch.stock_norms import is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.checkpoints import native
-from normparam.linalg.matrix import Rescaled, no_autocast, real_dtype, working_dtype
+from normparam.linalg.matrix import real_dtype
 from normparam.linalg.spec import NormSpec
-from normparam.linalg.state import State, fingerprint, has_moved, is_moderate
-from normparam.spectral import loading, triggers
-from normparam.spectral.advance import warn_if_stale
-from normparam.spectral.base import Checks
+from normparam.linalg.state import State
+from normparam.spectral import buffers, loading, modes, strays, triggers
+from normparam.spectral.advance import advance_on
+from normparam.spectral.base import Checks, pretrained_call
 from normparam.spectral.forward import scales_input
 from normparam.spectral.registration import Registered
 from normparam.spectral.sharded import operator_for, sigma_for
@@ -45,6 +46,10 @@ class Norm(Registered):
     vectors: Tensor
     fingerprint: Tensor
     correction: Tensor
+    due = False
+    """Under FSDP1: the weight has moved, and can only be reached in the next forward."""
+    displaced = False
+    """`eval()` found another weight than the one that was being trained."""
     _free = {"clip": check_flag, "auto_advance": check_flag, "n_power_iterations": check_count}  # noqa: RUF012
 
     def __init__(
@@ -84,6 +89,11 @@ class Norm(Registered):
         """Whether there is power-iteration state to advance."""
         return self.bound and not self.spec.certified
 
+    @property
+    def follows(self) -> bool:
+        """Whether that state advances with no call from the user."""
+        return self.tracks and self.auto_advance and not self.vectors.is_inference()
+
     def state(self) -> State:
         own = buffers_of(self)
         return State(own["vectors"], own["fingerprint"], own["correction"])
@@ -97,6 +107,15 @@ class Norm(Registered):
             return [None if each is None else steady(each).to(weight.device) for each in found]
         return found
 
+    def _on_use(self, weight: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return
+        strays.reads[id(self)] = id(weight)
+        if self.unloaded and is_eager(weight) and not weight.is_meta and not pretrained_call():
+            self.arrive()
+        if self.due:
+            advance_on(self, weight.detach())
+
     def forward(self, weight: Tensor) -> Tensor:
         if not self.bound:
             if self._goal is None or self.learnable:
@@ -106,15 +125,22 @@ class Norm(Registered):
                 )
             self._warn_unbound("it keeps no state and solves from scratch on each call")
             return self.spec.apply(weight, None, self._goal)
+        self._on_use(weight)
         if is_sharded(weight):
             return sharded_like(Norm.forward(self, whole(weight)), weight)
         vectors, target, correction = self._read(weight)
         return self.spec.apply(weight, vectors, target, correction, self.moderate)
 
     def operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
-        stock = self.bound and self.moderate and type(self).forward is Norm.forward
+        stock = (
+            self.bound
+            and self.moderate
+            and not self.unloaded
+            and type(self).forward is Norm.forward
+        )
         if not (stock and scales_input(self.spec, input, raw)):
             return None
+        self._on_use(raw)
         weight, factor = self.spec.operands(raw, *self._read(raw))
         return input * factor, weight
 
@@ -176,10 +202,13 @@ class Norm(Registered):
 
         A "current" target that is waiting, or wanted `anew`, becomes its norm over `divisor`.
         """
+        self.unloaded &= weight.is_meta
         self.awaits_target |= anew and self._goal is None
         if self.tracks:
             operator = None if weight.is_meta else operator_for(self.spec, weight)
-            self._store(self.spec.converged(weight, self.block_size, operator), is_sharded(weight))
+            buffers.store(
+                self, self.spec.converged(weight, self.block_size, operator), is_sharded(weight)
+            )
         if self.target.is_meta and not weight.is_meta:
             self._make_target(weight)
         if self.awaits_target and not weight.is_meta:
@@ -189,44 +218,35 @@ class Norm(Registered):
             local(self.target.detach()).fill_((norm if usable else 1.0) / abs(divisor or 1.0))
             self.awaits_target = False
 
-    def _store(self, state: State, stay: bool) -> None:
-        self.moderate = is_moderate(state.fingerprint)
-        for name, new in state._asdict().items():
-            old = buffers_of(self).get(name)
-            if old is not None and stay and not old.is_meta:
-                new = new.to(old.device)  # an offloaded shard is not where the layer runs
-            if old is not None and _kind(old) == _kind(new):
-                old.data.copy_(new)  # in place: CUDA graphs and state dicts hold its address
-            else:
-                self.register_buffer(name, new.contiguous())
-
     def hold(self, weight: Tensor, divisor: float) -> None:
         """Apply `weight / divisor` until the weight next moves."""
         self.correction.data.fill_(float(self.factor(weight, corrected=False)) * divisor)
 
-    def _has_moved(self, weight: Tensor) -> bool:
-        """Whether `weight` is not the one that the state was fitted to. Waits for the device."""
-        if not self.tracks or weight.is_meta or weight.numel() == 0:
-            return False
-        vectors = self.vectors
-        if vectors.is_meta or vectors.dtype != working_dtype(weight.dtype):
-            return True
-        with no_autocast(weight.device):
-            mark = fingerprint(Rescaled(operator_for(self.spec, weight)), vectors.to(weight.device))
-        return bool(has_moved(self.fingerprint.to(weight.device), mark))
-
     def refit(self, *, always: bool = False) -> None:
         weight = self.current_input()
-        if weight is not None and (always or self.awaits_target or self._has_moved(weight)):
+        if weight is not None and (
+            always or self.awaits_target or buffers.is_outdated(self, weight)
+        ):
             self.converge(weight)
 
-    def restart(self) -> None:
+    def restart(self, afresh: bool = False) -> None:
         if self.bound:
             self.awaits_target = self._goal is None
             local(self.target.detach()).fill_(self._goal or 1.0)
-            self.refit(
-                always=self.tracks and not self.target.is_meta and bool(self.correction != 1)
-            )
+            holding = self.tracks and not self.correction.is_meta and bool(self.correction != 1)
+            self.refit(always=afresh or holding)
+
+    def keeps_norm(self) -> bool:
+        weight = self.current_input() if self._goal is None else None
+        if weight is None or self.awaits_target:
+            return self.awaits_target
+        return abs(float(self.factor(weight)) - 1) < 1e-5
+
+    def peers(self) -> list[Any]:
+        return triggers.sharing(self)
+
+    def _adopt(self, version: int | None, trust: bool) -> None:
+        loading.adopt(self, version, trust)
 
     def reset_parameters(self) -> None:
         """Return to the first target and converge on the weight, as registration does."""
@@ -237,23 +257,16 @@ class Norm(Registered):
 
     def train(self, mode: bool = True) -> Norm:
         super().train(mode)
-        if not (mode or torch.compiler.is_compiling()):
-            warn_if_stale(self, Norm)
+        if (self.displaced or not mode) and self.place() and not torch.compiler.is_compiling():
+            modes.on_mode_change(Norm)
         return self
 
     def _on_load(self, load: Load) -> None:
         loading.restore(self, load)
 
     def _on_cast(self, before: dict[str, Tensor]) -> None:
-        own = buffers_of(self)
-        for name, old in before.items():
-            new = own[name]
-            real = name in ("target", "correction")
-            dtype = real_dtype(new.dtype) if real else working_dtype(new.dtype)
-            if old.is_meta and not new.is_meta:  # `to_empty`: the memory holds anything
-                own[name] = torch.full_like(new, int(real), dtype=dtype)
-            elif new.dtype != dtype:
-                own[name] = old.to(new.device, dtype)
+        super()._on_cast(before)
+        buffers.undo_narrowing(self, before)
         if any(old.is_meta for old in before.values()) and not self.target.is_meta:
             local(self.target.detach()).fill_(self._goal or 1.0)
 
@@ -267,14 +280,20 @@ class Norm(Registered):
         super().__setstate__({"moderate": False, **state, key: spec, "_version_1": version < 2})
 
     def migrate(self) -> None:
+        super().migrate()
         if self._version_1:
             self._version_1 = False
             loading.adapt(self, 1)
 
     def extra_repr(self) -> str:
-        shown = [f"target={self._goal or 'current'!r}", f"method={self.method!r}"]
+        known = (
+            self.bound
+            and not self.awaits_target
+            and is_eager(self.target)
+            and not self.target.is_meta
+        )
+        target = (
+            float(f"{abs(float(self.target.detach())):.6g}") if known else self._goal or "current"
+        )
+        shown = [f"target={target!r}", f"method={self.method!r}"]
         return ", ".join(shown + [f"{n}=True" for n in ("clip", "learnable") if getattr(self, n)])
-
-
-def _kind(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.is_inference()

@@ -70,8 +70,8 @@ def _all_exposed(layers: Iterable[nn.Module]) -> Iterator[list[ParametrizationLi
 def raw_weights(model: nn.Module) -> Iterator[None]:
     """Inside the block, `.weight` is the raw parameter, so `nn.init` and `apply(init)` reach it.
 
-    Outside, `.weight` is computed on each read, and writing into it changes nothing. On leaving,
-    the state of every weight that changed is converged afresh.
+    On leaving, the state of every weight that changed is converged afresh. Writes outside the block
+    reach the layer too, but converge once each, and not on a sharded weight.
 
     >>> from normparam import spectral_norm
     >>> layer = spectral_norm(nn.Linear(2, 2))
@@ -81,13 +81,33 @@ def raw_weights(model: nn.Module) -> Iterator[None]:
     tensor([[0.5000, 0.5000],
             [0.5000, 0.5000]])
     """
-    members = [module for module in model.modules() if isinstance(module, Parametrization)]
+    plists: list[ParametrizationList] = []
     try:
-        with _all_exposed(model.modules()):
+        with _all_exposed(model.modules()) as plists:
             yield
     finally:
-        for member in members:
-            member.refit()
+        for plist in plists:
+            refit_users(plist)
+
+
+@contextlib.contextmanager
+def unwrapped(plist: ParametrizationList) -> Iterator[Tensor]:
+    """The weight as it was before our parametrizations, to read or write. `ScaledLR` is undone."""
+    first = members_of(plist)[0]
+    gain = gains([first.stored_action()]) if isinstance(first, Parametrization) else 1.0
+    with _exposed(plist):
+        raw = plist().detach()
+        value = raw if gain == 1 else raw * gain
+        yield value
+        if gain != 1 and not torch.equal(value, raw * gain):
+            raw.copy_(value / gain)
+
+
+def refit_users(plist: ParametrizationList) -> None:
+    """The list's raw tensors may have been overwritten: refit every layer that is tied to them."""
+    for member in ours_in(plist):
+        for user in (member, *member.peers()):
+            user.refit()
 
 
 @contextlib.contextmanager
@@ -111,3 +131,5 @@ def reinitialising(layer: nn.Module) -> Iterator[None]:
             original.detach().div_(gain)
         for member in members:
             member.restart()
+        for plist in plists:
+            refit_users(plist)

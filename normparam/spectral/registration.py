@@ -18,6 +18,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from normparam._torch import layer_class
 from normparam._torch.lists import is_list_running, lists_of, originals_of, registration
 from normparam._torch.modules import buffers_of, parameters_of
+from normparam._torch.stock_norms import hooks_of, is_spectral
 from normparam._torch.wrappers import is_sharded
 from normparam.checkpoints import native
 from normparam.linalg.matrix import check_weight
@@ -62,6 +63,8 @@ class Registered(Parametrization):
             weight = self.validate(site.layer, site.name, label)
             self.label, self.bound = label, True
             self._bind(site.layer, site.name, weight)
+            self._make_inbox(weight.device)
+            self.unloaded = weight.is_meta
         return super().train(mode)
 
     def _warn_unbound(self, consequence: str) -> None:
@@ -78,7 +81,9 @@ class Registered(Parametrization):
         if state["_format"] == 1:
             state = {native.VERSION_1_NAMES.get(key, key): value for key, value in state.items()}
         _watch_registrations()
-        super().__setstate__({"bound": state.get("_home") is not None, "warned": False, **state})
+        super().__setstate__(
+            {"bound": state.get("_home") is not None, "warned": False, "unloaded": False, **state}
+        )
 
 
 def _tensor_to_parametrize(layer: nn.Module, name: str, label: str) -> Tensor:
@@ -87,10 +92,12 @@ def _tensor_to_parametrize(layer: nn.Module, name: str, label: str) -> Tensor:
     weight: Tensor | None = evaluate(plists[name]) if name in plists else own.get(name)
     if weight is None:
         if isinstance(vars(layer).get(name), Tensor):
+            hook = hooks_of(layer).get(name)
+            remover = "remove_spectral_norm" if is_spectral(hook) else "remove_weight_norm"
+            remover = remover if hook else "prune.remove"
             raise ValueError(
-                f"{label} is computed by a hook (torch's spectral_norm, weight_norm or pruning), "
-                "so it is already normalized or masked. Remove that first, for example with "
-                "torch.nn.utils.remove_spectral_norm."
+                f"{label} is computed by a hook, so it is already normalized or masked. Remove "
+                f"that first, with torch.nn.utils.{remover}(layer, {name!r})."
             )
         present = [*plists, *(key for key, value in own.items() if value is not None)]
         fix = f"Pass one of: {', '.join(present)}." if present else "Use apply_spectral_norm."

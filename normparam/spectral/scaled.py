@@ -52,8 +52,7 @@ class ScaledLR(Registered):
         return self.gain
 
     def _on_load(self, load: Load) -> None:
-        if self.saved_version(load) is not None:
-            load.proceed()
+        self.load_own(load)
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.equalized and not self.bound:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import inspect
 import itertools
 import threading
 import weakref
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -23,14 +23,17 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from normparam._torch.lists import originals_of
 from normparam._torch.runtime import (
     after_backward,
     calls_hooks,
+    frames,
     on_accumulate,
     uncompiled,
     version_of,
 )
 from normparam._torch.wrappers import is_sharded
+from normparam.spectral import optimizer_state, strays
 from normparam.spectral.advance import advance_norms
 
 if TYPE_CHECKING:
@@ -44,12 +47,16 @@ class _Watch:
     """One norm's backward passes since an optimizer last stepped its weight."""
 
     handles: list[RemovableHandle] = field(default_factory=list)
+    raw_ids: set[int] = field(default_factory=set)
+    stray: strays.Stray = field(default_factory=strays.Stray)
+    unserved: int = 0
     versions: dict[int, int] = field(default_factory=dict)
     passes: int = 0
     recent: collections.deque[int] = field(default_factory=lambda: collections.deque([0], 8))
     """How many passes came before each of the last steps."""
 
     def note_step(self) -> None:
+        self.stray.attend()
         self.recent.append(min(self.passes, _TRUSTED_PASSES))
         self.passes = 0
         self.versions.clear()
@@ -59,6 +66,7 @@ class _Watch:
 
         A write through `.data` leaves no trace, but then the optimizer's step is overdue.
         """
+        self.stray.attend()
         self.passes += 1
         version = version_of(raw)
         written = self.versions.get(id(raw), version) != version
@@ -92,7 +100,29 @@ def watch(norm: Norm, originals: Sequence[Tensor] | None) -> None:
     # The tensor may outlive the norm, as it does when the norm is removed.
     hook = functools.partial(_on_gradient, weakref.ref(norm, record.unhook), record)
     leaves = [tensor for tensor in originals if tensor.is_leaf and not tensor.is_inference()]
+    record.raw_ids = set(map(id, originals))
     record.handles = [on_accumulate(leaf, hook) for leaf in leaves]
+
+
+def _records() -> list[tuple[Norm, _Watch]]:
+    with _lock:
+        return list(_watched.items())
+
+
+def sharing(norm: Norm) -> list[Norm]:
+    """The other norms that have one of this one's raw tensors."""
+    own = set(map(id, originals_of(place[0]))) if (place := norm.place()) else set()
+    return [other for other, record in _records() if other is not norm and own & record.raw_ids]
+
+
+def note_call(norm: Norm) -> None:
+    """The user advances `norm`, and needs no reminder."""
+    if record := _watched.get(norm):
+        record.stray.told = True
+
+
+def _tick() -> None:
+    strays.tick((norm, record.stray) for norm, record in _records())
 
 
 def expect_moves(norm: Norm) -> None:
@@ -116,7 +146,9 @@ def _flush() -> None:
     with _lock:
         norms = dict.fromkeys(ref() for ref in _due)
         _due.clear()
-    advance_norms(norm for norm in norms if norm is not None)
+    if norms:
+        advance_norms(norm for norm in norms if norm is not None)
+        _tick()
 
 
 @uncompiled
@@ -145,9 +177,19 @@ def _matched(optimizer: Optimizer) -> list[_Match]:
 def _advance(optimizer: Optimizer, leaving: Sequence[Optimizer] = ()) -> None:
     left = {id(record) for other in leaving for _, record in _matched(other)}
     matched = [match for match in _matched(optimizer) if id(match[1]) not in left]
-    for _, record in matched:
+    norms = []
+    for ref, record in matched:
         record.note_step()
-    advance_norms(norm for ref, _ in matched if (norm := ref()) is not None)
+        if (norm := ref()) is not None:
+            norms.append(norm)
+            record.unserved = record.unserved + 1 if norm.due else 0
+            if record.unserved == 8 and record.recent[-1]:
+                record.stray.tell(
+                    norm,
+                    "is compiled under FSDP1, where its spectral norm cannot advance. Use "
+                    "fully_shard, or leave this layer out of torch.compile.",
+                )
+    advance_norms(norms)
 
 
 @uncompiled
@@ -157,13 +199,8 @@ def stepping() -> list[Optimizer]:
     `super().step()` calls hooks too, as does an optimizer inside a wrapper. The stack is asked,
     since a depth counter would stay wrong after a step that raised.
     """
-    frame, found = inspect.currentframe(), []
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-        if isinstance(owner, Optimizer) and calls_hooks(owner):
-            found.append(owner)
-        frame = frame.f_back
-    return found
+    owners = (f.f_locals.get("self") for f in frames() if f.f_code.co_name == "step")
+    return [owner for owner in owners if isinstance(owner, Optimizer) and calls_hooks(owner)]
 
 
 def advance_once(optimizer: Optimizer, step: object) -> None:
@@ -175,12 +212,23 @@ def advance_once(optimizer: Optimizer, step: object) -> None:
 
 @uncompiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if _served.pop(optimizer, None) is not kwargs and _matched(optimizer):
-        _advance(optimizer, leaving=stepping())
+    outer = stepping()
+    if _served.pop(optimizer, None) is not kwargs:
+        _advance(optimizer, leaving=outer)
+    if not outer:
+        _tick()
+
+
+@uncompiled
+def _check_state(optimizer: Optimizer) -> None:
+    raw_ids = {each for _, record in _matched(optimizer) for each in record.raw_ids}
+    optimizer_state.uncross(optimizer, raw_ids)
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """A closure optimizer may move the weights between its calls: advance there too."""
+    if not torch.compiler.is_compiling() and optimizer_state.is_unchecked(optimizer):
+        _check_state(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or isinstance(closure, nn.Module):
         return None

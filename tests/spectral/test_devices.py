@@ -72,7 +72,7 @@ def test_training_reads_nothing_on_the_host(kind):
 
 
 def test_eval_reads_the_device_once_and_names_each_stale_layer():
-    model = nn.Sequential(mlp(), nn.Sequential(mlp(80), mlp(100)))
+    model = nn.Sequential(mlp(), nn.Sequential(*(mlp(n, auto_advance=False) for n in (80, 100))))
     raw(model[1][1][2]).data.normal_()
     raw(model[1][0][2]).data.normal_()
     tolist = mock.Mock(wraps=torch.Tensor.tolist)

@@ -291,3 +291,68 @@ def test_saved_on_two_ranks_resumes_on_two_and_on_one(ranks, tmp_path):
     assert average.num_updates_tracked == 6
     assert_same_layers(average.module, expected.module)
     torch.testing.assert_close(average.averaged_state_dict(1), expected.averaged_state_dict(1))
+
+
+def _fsdp1(rank, original, nested):
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    expected, model = uneven(), uneven()
+    policy = ModuleWrapPolicy([nn.Linear]) if nested else None
+    options = {"use_orig_params": original, "auto_wrap_policy": policy}
+    wrapped = FSDP(model, device_id=torch.device("cpu"), **options)
+    fit(expected)
+    fit(wrapped, rank)
+    x = kinds.images(9)
+    with torch.no_grad():
+        torch.testing.assert_close(wrapped.eval()(x), expected(x))
+    state, loaded = wrapped.state_dict(), uneven(1)
+    loaded.load_state_dict(state)
+    assert_same_layers(loaded, expected)
+    wrapped.load_state_dict(uneven(2).state_dict())
+    torch.testing.assert_close(wrapped(x), uneven(2)(x))
+
+
+@pytest.mark.parametrize("original", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_fsdp1_trains_and_advances(ranks, original, nested):
+    ranks.run(_fsdp1, original, nested)
+
+
+def _accelerate_fsdp2(rank):
+    from accelerate.utils.fsdp_utils import fsdp2_load_full_state_dict
+
+    expected = uneven()
+    with torch.device("meta"):
+        model = uneven()
+    accelerator = mock.Mock(is_main_process=rank == 0, device=torch.device("cpu"))
+    fsdp2_load_full_state_dict(accelerator, shard(model), {} if rank else expected.state_dict())
+    fit(expected)
+    fit(model, rank)
+    assert_same_layers(gathered(model), expected)
+
+
+def test_accelerates_fsdp2_loader(ranks):
+    ranks.run(_accelerate_fsdp2)
+
+
+def _sharded_and_told(rank):
+    model, target = shard(uneven()), shard(uneven(1))
+    model[4].weight.data.normal_()
+    with pytest.warns(UserWarning, match=r"4\.weight is computed.*raw_weights"):
+        fit(model, rank, steps=[0])
+
+    def polyak(*_):
+        for mine, theirs in zip(target.parameters(), model.parameters(), strict=True):
+            mine.data.lerp_(theirs.data, 0.05)
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    optimizer.register_step_post_hook(polyak)
+    with pytest.warns(UserWarning, match=r"is sharded.*advance\(model\) on all ranks"):
+        fit(model, rank, optimizer, steps=range(12))
+    advance(target, converge=True)
+    assert sigma(target[4].weight.full_tensor()) == pytest.approx(1, abs=1e-4)
+
+
+def test_what_cannot_be_followed_when_sharded_is_told(ranks):
+    ranks.run(_sharded_and_told)

@@ -367,8 +367,8 @@ def test_removal_leaves_a_tied_user_unchanged():
     assert sigma(head.weight) == ONE
 
 
-def test_eval_warns_once_about_stale_state_and_does_not_write():
-    layer = normed(nn.Linear(64, 64))
+def test_without_auto_advance_eval_warns_once_about_stale_state_and_does_not_write():
+    layer = normed(nn.Linear(64, 64), auto_advance=False)
     raw(layer).data.normal_()
     before = snapshot(layer)
     with pytest.warns(UserWarning, match="advance"):
