@@ -26,7 +26,7 @@ def test_the_gan(flags, tmp_path, capsys, monkeypatch):
     # Inductor takes over a minute here, and test_compile.py covers it.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     sngan.main(["--steps", "41", "--out", str(tmp_path), *flags])
-    assert 0.9999 < number("median", capsys.readouterr().out) < 1.005
+    assert 0.9999 < number("normparam: median", capsys.readouterr().out) < 1.005
     assert sorted(path.name for path in tmp_path.iterdir()) == ["norms.png", "samples.png"]
 
 
@@ -39,7 +39,7 @@ def test_the_gan_under_torchrun(tmp_path):
         "--nproc-per-node=2",
     ]
     printed = python(*launch, ROOT / "examples" / "sngan.py", "--steps", "21", "--out", tmp_path)
-    assert 0.9999 < number("median", printed) < 1.005
+    assert 0.9999 < number("normparam: median", printed) < 1.005
 
 
 def test_the_rnn(capsys):

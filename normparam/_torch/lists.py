@@ -103,14 +103,16 @@ def _ingredients(module: nn.Module, found: list[Any]) -> list[Any]:
     return found
 
 
-def cached(plist: ParametrizationList, evaluate: Callable[[ParametrizationList], Tensor]) -> Tensor:
-    """The list's value, computed once per `parametrize.cached()` block.
+def cached(
+    plist: ParametrizationList, evaluate: Callable[[ParametrizationList], Tensor], kind: str = ""
+) -> Tensor:
+    """The list's value, of this `kind`, computed once per `parametrize.cached()` block.
 
     The key names every tensor that went in, so a copy, a replica or a `functional_call` gets its
     own value. The entry keeps those alive, so that no other object can take over their ids.
     """
     ingredients = _ingredients(plist, [])
-    key = (torch.is_grad_enabled(), *map(id, ingredients))
+    key = (kind, torch.is_grad_enabled(), *map(id, ingredients))
     cache: dict[Any, Any] = parametrize._cache
     if key not in cache:
         cache[key] = (evaluate(plist), ingredients)

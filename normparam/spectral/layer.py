@@ -48,7 +48,11 @@ def _tensor_property(name: str) -> property:
         if writes.unwatched:
             writes.check_unwatched(plist)
         value = cached(plist, _evaluate) if caching() else _evaluate(plist)
-        return value if caller_only_reads() else writes.lend(self, name, value)
+        if caller_only_reads():
+            return value
+        if caching():
+            return cached(plist, lambda _: writes.lend(self, name, value), "lent")
+        return writes.lend(self, name, value)
 
     def write(self: Any, value: Tensor) -> None:
         plist = lists_of(self)[name]

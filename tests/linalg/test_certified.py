@@ -122,7 +122,7 @@ def test_a_flat_spectrum_reaches_99_percent_with_finite_gradients(size):
     normed(layer, method="certified").weight.square().sum().backward()
     assert 0.99 <= sigma(layer.weight) <= 1
     assert raw(layer).grad.isfinite().all()
-    assert list(dict(link(layer).named_buffers())) == ["target"]
+    assert list(dict(link(layer).named_buffers())) == ["target", "_extra_state"]
 
 
 @pytest.mark.parametrize(("size", "declared"), [(16, 16), (16, None), (36, 36)])

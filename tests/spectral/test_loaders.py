@@ -112,12 +112,13 @@ def test_from_pretrained_initialises_a_layer_that_was_not_saved(tmp_path):
 
 @pytest.mark.parametrize("wrap", OURS)
 @pytest.mark.parametrize("where", ["cpu", "disk", None])
-@pytest.mark.filterwarnings("ignore:`_get_pg_default_device`")
 def test_accelerates_loader(wrap, where, tmp_path):
     source, file = trained(build(wrap)), str(tmp_path / "model.safetensors")
-    save_file(source.state_dict(), file, {"format": "pt"})
     with accelerate.init_empty_weights():
         model = build(wrap)
+    for each in (source, model):  # with no map, even a plain model needs one tensor with a device
+        each[0].register_buffer("scale", torch.ones(1))
+    save_file(source.state_dict(), file, {"format": "pt"})
     devices = where and {"0": "cpu", "2": where, "4": "cpu"}
     model = accelerate.load_checkpoint_and_dispatch(model, file, devices, offload_folder=tmp_path)
     torch.testing.assert_close(model(X), source(X))

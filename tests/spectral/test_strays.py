@@ -57,7 +57,7 @@ def test_a_polyak_target(run, follow):
 
 
 def test_a_hard_copy_is_caught_up_with_in_four_steps():
-    model, target = mlp(100), mlp(100)
+    model, target = mlp(100), mlp(100, seed=1)
     optimizer = train(model, 200, after=lambda: target(batch(0)[0]))
     for mine, theirs in pairs(target, model):
         mine.data.copy_(theirs.data)
@@ -130,9 +130,9 @@ def test_a_model_that_nobody_changes_adds_little(used):
 
 @pytest.mark.parametrize("converge", [False, True])
 def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge):
-    base = mlp(80).to("meta")
-    params, buffers = stack_module_state([mlp(80, seed) for seed in range(2)])
-    optimizer = torch.optim.Adam(params.values(), 3e-3)
+    base = mlp(160).to("meta")
+    params, buffers = stack_module_state([mlp(160, seed) for seed in range(2)])
+    optimizer = torch.optim.Adam(params.values(), 1e-2)
 
     def steps(count, after):
         for step in range(count):
@@ -144,7 +144,7 @@ def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge)
             after()
 
     def worst_outside():
-        model, found = mlp(80), []
+        model, found = mlp(160), []
         for at in range(2):
             model.load_state_dict(
                 {
