@@ -14,7 +14,7 @@ from benchmarks.harness import Setup
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(counts.kernels, counts.advances),
+        *(counts.kernels, counts.advances, counts.updates),
         *(overhead.eager, overhead.cached, overhead.compiled, overhead.large_batch),
         *(overhead.registration, overhead.memory, overhead.scaling),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),

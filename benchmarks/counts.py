@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.counting import Count
 from benchmarks.harness import Setup, table
@@ -132,3 +134,44 @@ def advances_per_step(loop: str, steps: int = 50) -> float:
 def advances(setup: Setup) -> str:
     rows = [[loop, f"{advances_per_step(loop, setup.pick(1000, 2)):.2f}"] for loop in LOOPS]
     return table("Advances per optimizer step (counts)", ["Loop", "Advances"], rows)
+
+
+def _layers(count: int, make: Callable[[], nn.Module]) -> nn.Module:
+    return nn.Sequential(*[make() for _ in range(count)])
+
+
+def _small_convs() -> nn.Module:
+    model = _layers(40, lambda: nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16)))
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+AVERAGED = {
+    "8 x Linear(1024, 1024)": lambda: _layers(8, lambda: nn.Linear(1024, 1024)),
+    "The same in bfloat16": lambda: _layers(8, lambda: nn.Linear(1024, 1024)).bfloat16(),
+    "80 small layers, channels_last": _small_convs,
+    "18 x normalized Linear(256, 256)": lambda: normalize(
+        _layers(18, lambda: nn.Linear(256, 256)), WRAPS["ours"]
+    ),
+}
+
+
+def count_update(update: Callable[[], object]) -> Count:
+    """The third update, taking the guard's side for accelerators and leaving its flag unread."""
+    with mock.patch.object(torch.Tensor, "is_cpu", property(lambda _: False), create=True):
+        for _ in range(3):
+            with Count(big=2**15) as count:
+                update()
+    return count
+
+
+def updates(setup: Setup) -> str:
+    rows = []
+    for name, make in AVERAGED.items():
+        model = make()
+        peer = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
+        theirs = count_update(functools.partial(peer.update_parameters, model))
+        ours = count_update(ModelAverage(model, 0.999, 0).update_average)
+        traffic = f"{ours.bytes / theirs.bytes:.2f}" if theirs.bytes else ""
+        rows.append([name, theirs.kernels, ours.kernels, traffic])
+    headings = ["Model", "AveragedModel's kernels", "Ours, guarded", "Bytes, ours / torch's"]
+    return table("One averaging update (counts)", headings, rows)

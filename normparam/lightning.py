@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 try:
@@ -12,24 +13,19 @@ except ImportError as error:
         "normparam.lightning needs Lightning. Install normparam[lightning]."
     ) from error
 
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
-
-from normparam._torch.wrappers import sharded_like, whole
-from normparam.averaging.model_average import Beta, ModelAverage
+from normparam.averaging.keeper import Keeper
+from normparam.averaging.model_average import ModelAverage
+from normparam.averaging.options import Beta
 
 __all__ = ["ModelAverageCallback"]
-
-
-def _placed_like(value: Tensor, own: Tensor | None) -> Tensor:
-    return value if own is None else sharded_like(value.to(own.device), own)
 
 
 class ModelAverageCallback(Callback):
     """Keep a `ModelAverage`, as `.average`, through training, checkpoints and resumes.
 
     It updates once per real optimizer step. Validation, test and prediction use the first
-    average; the model and its checkpoint's `state_dict` keep the live weights.
+    average; the model and its checkpoint's `state_dict` keep the live weights. A checkpoint
+    of weights only has no room for both, and holds the ones that are evaluated.
 
     Args:
         beta: as for `ModelAverage`, and so are `start_iteration` and `options`.
@@ -48,36 +44,46 @@ class ModelAverageCallback(Callback):
         evaluate_average: bool = True,
         **options: Any,
     ) -> None:
-        self._arguments = {"beta": beta, "start_iteration": start_iteration, **options}
-        ModelAverage(
-            nn.Identity(), **{**self._arguments, "buffers": "copy"}
-        )  # fail before training
+        self._keeper = Keeper(beta=beta, start_iteration=start_iteration, **options)
         self._submodule, self._optimizer_index = submodule, optimizer_index
         self._evaluate_average = evaluate_average
-        self.average: ModelAverage | None = None
-        self._loaded: dict[str, Any] = {}
-        self._handle: RemovableHandle | None = None
-        self._swap: contextlib.ExitStack | None = None
+        self._restored = False
+
+    @property
+    def average(self) -> ModelAverage | None:
+        return self._keeper.average
+
+    @average.setter
+    def average(self, average: ModelAverage | None) -> None:
+        self._keeper.average = average
 
     @property
     def state_key(self) -> str:
         return f"ModelAverageCallback[{self._submodule}]"
 
-    def _ready(self, pl_module: LightningModule) -> ModelAverage:
-        """The average, built only now that the model is on its devices and has its weights."""
-        part = pl_module.get_submodule(self._submodule)
-        if self.average is None or self.average.module is not part:
-            self.average = ModelAverage(part, **self._arguments)
-        if self._loaded:
-            own = self.average.state_dict()
-            live = {key: value for key, value in own.items() if key.startswith("module.")}
-            saved = {k: _placed_like(v, own.get(k)) for k, v in self._loaded.items()}
-            self.average.load_state_dict({**live, **saved})
-            self._loaded = {}
-        return self.average
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._restored = False
+        # No hook runs before the model's state dict is taken, and none at all for weights only.
+        save = inner = trainer.save_checkpoint
+        while isinstance(inner, functools.partial) and inner.func != self._save:
+            inner = inner.args[0]
+        if not isinstance(inner, functools.partial):
+            vars(trainer)["save_checkpoint"] = functools.partial(self._save, save)
+
+    def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        weights_only = args[0] if args else kwargs.get("weights_only")
+        with self._keeper.saving(average=bool(weights_only) and self._evaluate_average):
+            save(filepath, *args, **kwargs)
+
+    def _has_other_weights(self, trainer: Trainer) -> bool:
+        """Whether the model has been loaded from a checkpoint that holds no average."""
+        return trainer.ckpt_path is not None and not self._restored
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        average = self._ready(pl_module)
+        if self._has_other_weights(trainer):
+            self.average = None
+        average = self._keeper.ready(pl_module.get_submodule(self._submodule))
+        self._restored = True
         own = {id(parameter) for parameter in average.parameters()}
         optimizers = [
             optimizer
@@ -90,22 +96,17 @@ class ModelAverageCallback(Callback):
                 f"No chosen optimizer trains {self._submodule or 'the model'}, so its average "
                 "would never move. Check submodule and optimizer_index."
             )
-        self._handle = average.attach(optimizers[0])
+        self._keeper.attach(average.module, optimizers[0])
 
     def _detach(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-        self._handle = None
+        self._keeper.detach()
 
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._evaluate_average and (self.average is not None or self._loaded):
-            self._swap = contextlib.ExitStack()
-            self._swap.enter_context(self._ready(pl_module).swapped())
+        if self._evaluate_average and not self._has_other_weights(trainer):
+            self._keeper.swap_in(pl_module.get_submodule(self._submodule))
 
     def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._swap is not None:
-            self._swap.close()
-        self._swap = None
+        self._keeper.swap_out()
 
     on_train_end = _detach
     on_validation_start = on_test_start = on_predict_start = _swap_in
@@ -118,10 +119,7 @@ class ModelAverageCallback(Callback):
         self._detach(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._loaded or self.average is None:
-            return self._loaded
-        state = self.average.state_dict()
-        return {key: whole(value) for key, value in state.items() if not key.startswith("module.")}
+        return self._keeper.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = dict(state_dict)
+        self._keeper.loaded, self._restored = dict(state_dict), True

@@ -7,10 +7,20 @@ import math
 import pytest
 import torch
 from kinds import KINDS, build, fit, images, objective
-from oracles import assert_same_layers, link, mlp, normed, operator_norm, raw, sigma, worst
+from oracles import (
+    assert_same_layers,
+    link,
+    mlp,
+    normed,
+    operator_norm,
+    plain_mlp,
+    raw,
+    sigma,
+    worst,
+)
 from torch import nn
 
-from normparam import ConvSpectralNorm, ModelAverage, advance, fold
+from normparam import ConvSpectralNorm, ModelAverage, advance, fold, schedules
 
 pytestmark = [
     pytest.mark.cuda,
@@ -169,3 +179,37 @@ def test_the_stack_can_stay_on_the_cpu():
     average.update_average()
     assert all(v.is_cpu for k, v in average.state_dict().items() if k.startswith("averages."))
     assert average.averaged_model[0].weight.is_cuda
+
+
+def test_a_captured_step_with_an_attached_average():
+    model, x = mlp(200).cuda(), torch.randn(8, 10, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    average = ModelAverage(model, [0.9, schedules.equal()], 2, capturable=True)
+    expected, graph = ModelAverage(model, [0.9, schedules.equal()], 2), torch.cuda.CUDAGraph()
+    average.attach(optimizer)
+    objective(model(x)).backward()
+    optimizer.step()
+    expected.update_average()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for _ in range(5):
+        graph.replay()
+        expected.update_average()
+    torch.testing.assert_close(average.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("bad", [math.nan, -math.inf])
+def test_the_guarded_update_is_the_cpus(dtype, bad):
+    averages = [
+        ModelAverage(plain_mlp(200).to(device), 0.9, 0, dtype=dtype) for device in ("cpu", "cuda")
+    ]
+    for average in averages:
+        average.module[2].weight.data.add_(1)
+        average.update_average()
+        average.module[2].weight.data[-1, -1] = bad
+        with pytest.warns(RuntimeWarning, match="not finite"):
+            assert (average.update_average(), average.num_updates_tracked) == (None, 1)
+    states = [average.averaged_state_dict() for average in averages]
+    close = {"rtol": 2**-7 if dtype is torch.bfloat16 else 1e-6, "atol": 1e-7}
+    torch.testing.assert_close(*states, check_device=False, **close)

@@ -9,8 +9,9 @@ import torch
 from oracles import link, mlp, normed, raw, snapshot
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import prune
 
-from normparam import ModelAverage, advance, fold, posthoc
+from normparam import ModelAverage, advance, fold, posthoc, schedules
 from normparam.checkpoints import fold_state_dict, native
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -85,3 +86,19 @@ def test_a_later_version_is_refused(make):
     next(value for key, value in state.items() if key.endswith("_extra_state"))[0] += 1
     with pytest.raises((ValueError, RuntimeError), match="Upgrade normparam"):
         make().load_state_dict(state)
+
+
+def test_version_1_averages_of_a_plain_model_continue_bit_for_bit():
+    """`continued.pt` was written by that release: two states, and the weights between them."""
+    first, weights, last = torch.load(FIXTURES / "v1" / "continued.pt")
+    model = nn.Sequential(nn.Linear(4100, 4), nn.BatchNorm1d(4))
+    prune.identity(model[1], "weight")
+    average = ModelAverage(model, [0.999, 0.3, schedules.ramp()], 1, every=2)
+    average.load_state_dict(first)
+    for step in range(6):
+        model.load_state_dict(
+            {k: v + step * v.sign() for k, v in weights.items() if "mask" not in k}, False
+        )
+        average.update_average()
+    state = {k: v[..., :9] for k, v in average.state_dict().items() if k.startswith("averages.")}
+    torch.testing.assert_close(state, {key: last[key] for key in state}, rtol=0, atol=0)

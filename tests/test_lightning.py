@@ -1,6 +1,7 @@
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from oracles import assert_same, loss_of, mlp, snapshot, train
 from torch.utils.data import DataLoader
 
@@ -25,13 +26,13 @@ class Module(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 3e-3)
 
 
-def trainer(folder, callback, epochs=1, **options):
+def trainer(folder, callback, epochs=1, others=(), **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(
         accelerator="cpu",
         default_root_dir=folder,
         max_epochs=epochs,
-        callbacks=[callback],
+        callbacks=[callback, *others],
         **quiet,
         **options,
     )
@@ -72,3 +73,30 @@ def test_bad_arguments(tmp_path):
         ModelAverageCallback(2)
     with pytest.raises(ValueError, match="would never move"):
         trainer(tmp_path, ModelAverageCallback(optimizer_index=1)).fit(Module(), DataLoader([0]))
+
+
+def test_saving_during_validation_saves_the_live_weights(tmp_path):
+    class Saving(Module):
+        def validation_step(self, batch):
+            self.trainer.save_checkpoint(tmp_path / "mid.ckpt")
+            super().validation_step(batch)
+
+    module, callback = Saving(), ModelAverageCallback(0.8, 1)
+    trainer(tmp_path, callback).fit(module, DataLoader(range(4)), DataLoader([0]))
+    assert_same(torch.load(tmp_path / "mid.ckpt")["state_dict"], module.state_dict())
+    expected = loss_of(callback.average.averaged_model.net, 99)
+    torch.testing.assert_close(module.losses[-1], expected)
+
+
+@pytest.mark.parametrize("same_trainer", [False, True])
+def test_a_checkpoint_of_weights_only_validates_at_its_score(tmp_path, same_trainer):
+    module, callback = Module(), ModelAverageCallback(0.8, 1, submodule="net")
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_weights_only=True)
+    runner = trainer(tmp_path, callback, 3, others=[saver], num_sanity_val_steps=0)
+    runner.fit(module, DataLoader(range(4)), DataLoader([0]))
+    assert_same(snapshot(callback.average.module), snapshot(fit(tmp_path, 3)[0].net))
+    score = module.losses[0]
+    if not same_trainer:
+        module, runner = Module(5), trainer(tmp_path, ModelAverageCallback(0.8, 1))
+    runner.validate(module, DataLoader([0]), ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
+    torch.testing.assert_close(module.losses[-1], score)

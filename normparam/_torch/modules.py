@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 CONVS: tuple[Any, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OWN_FIELDS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 
 
 def _scripted(table: Any) -> dict[str, Any]:
@@ -39,6 +41,20 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
     """The live table of the module's forward pre-hooks."""
     return module._forward_pre_hooks
+
+
+def call_hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """The live tables of the hooks that calling the module runs."""
+    return [vars(module)[name] for name in CALL_HOOKS]
+
+
+def bare_copy(
+    layer: nn.Module, cls: type[nn.Module], parameters: dict[str, Any], buffers: dict[str, Any]
+) -> nn.Module:
+    """A `cls` with the layer's settings, these tensors, and no children."""
+    twin = object.__new__(cls)
+    vars(twin).update(vars(layer), _parameters=parameters, _buffers=buffers, _modules={})
+    return twin
 
 
 def is_saved(module: nn.Module, name: str) -> bool:

@@ -99,6 +99,18 @@ def uncompiled(function: F) -> F:
     return cast(F, functools.wraps(function)(_disable_dynamo(function)))
 
 
+def compiled_from(function: object) -> Any:
+    """What `torch.compile` was given, if `function` is its result."""
+    table = vars(function)
+    is_copy = table.get("_torchdynamo_wrapper_id", id(function)) != id(function)  # by `wraps`
+    original = None if is_copy else table.get("_torchdynamo_orig_callable")
+    # A method of torch's own is first put inside a function that the compiler does not skip.
+    scope = getattr(original, "__globals__", {}).get("__name__")
+    return (
+        original.__wrapped__ if original and scope == "torch._dynamo.external_utils" else original
+    )
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` without its Python preamble, which only serves `torch.func`."""
     return cast(Callable[..., Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]

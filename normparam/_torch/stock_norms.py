@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,30 +55,19 @@ def drop_hooks(layer: nn.Module) -> None:
                 del table[key]
 
 
-@contextlib.contextmanager
-def hook_bypassed(layer: nn.Module, hook: Hook, value: Tensor) -> Iterator[None]:
-    """Make the layer apply `value` for a while, whatever the hook would compute."""
-    table = layer._forward_pre_hooks
-    key = next(key for key, other in table.items() if other is hook)
-    before = getattr(layer, hook.name)
-    table[key] = lambda module, _: setattr(module, hook.name, value)
-    setattr(layer, hook.name, value)
-    try:
-        yield
-    finally:
-        table[key] = hook
-        setattr(layer, hook.name, before)
+def is_weight_norm(candidate: object) -> bool:
+    return isinstance(candidate, WeightHook | parametrizations._WeightNorm)
 
 
 def spectral_vectors(
     layer: nn.Module,
-) -> Iterator[tuple[Callable[[], Tensor], int, Tensor, Tensor]]:
-    """For each of torch's spectral norms on the layer: its input, its dim, u and v."""
+) -> Iterator[tuple[str, Callable[[], Tensor], int, Tensor, Tensor]]:
+    """For each of torch's spectral norms on the layer: its name, its input, its dim, u and v."""
     for hook in hooks_of(layer).values():
         if isinstance(hook, SpectralHook):
             raw, u, v = (getattr(layer, name) for name in hook_tensors(hook))
-            yield raw.detach, hook.dim, u, v
-    for plist in lists_of(layer).values():
+            yield hook.name, raw.detach, hook.dim, u, v
+    for name, plist in lists_of(layer).items():
         members = members_of(plist)
         for index, member in enumerate(members):
             if isinstance(member, parametrizations._SpectralNorm) and hasattr(member, "_u"):
@@ -90,4 +78,4 @@ def spectral_vectors(
                         values = [earlier(*values)]
                     return values[0]
 
-                yield read, member.dim, member._u, member._v
+                yield name, read, member.dim, member._u, member._v

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from normparam._torch.runtime import uncompiled
+from normparam._torch.hooks import has_step_hooks
+from normparam._torch.runtime import calls_hooks, uncompiled
 from normparam.spectral.triggers import advance_once, stepping
+
+Call = Callable[[Tensor | None], None]
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -22,20 +28,40 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def after_each_step(optimizer: Optimizer, call: Callable[[Tensor | None], None]) -> RemovableHandle:
+def _after_method(optimizer: Optimizer, call: Call) -> RemovableHandle:
+    """For a wrapper that skips `Optimizer.__init__`, and so has no hooks."""
+    calls: collections.OrderedDict[int, Call] = collections.OrderedDict()
+    handle, inner = RemovableHandle(calls), optimizer.step
+    calls[handle.id] = call
+
+    @functools.wraps(type(optimizer).step)
+    def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        for each in calls.values():
+            each(None)
+        return result
+
+    vars(step).update(getattr(inner, "__dict__", {}))  # a scheduler's note that it has wrapped it
+    vars(optimizer)["step"] = types.MethodType(step, optimizer)
+    return handle
+
+
+def after_each_step(optimizer: Optimizer, call: Call) -> RemovableHandle:
     """Call `call` after each step, once spectral-norm state has advanced.
 
     GradScaler does not call an ordinary optimizer when it skips. It does call a fused one, which
-    skips on the device: then `call` is given a flag that says whether the step was taken.
+    skips on the device: then `call` is given a flag that is 1 if it did.
     """
+    if not (has_step_hooks(optimizer) and calls_hooks(optimizer)):
+        return _after_method(optimizer, call)
 
     @uncompiled
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer in stepping():
+        if optimizer in stepping(optimizer):
             return
         # torch runs an optimizer's own hooks before the global ones.
         advance_once(optimizer, kwargs)
         overflow = getattr(optimizer, "found_inf", None)
-        call(overflow.sum() == 0 if isinstance(overflow, Tensor) else None)
+        call(overflow.sum().ne(0).float() if isinstance(overflow, Tensor) else None)
 
     return optimizer.register_step_post_hook(hook)

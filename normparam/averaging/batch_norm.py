@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import inspect
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from normparam._checks import check_count
-from normparam._torch.modules import in_mode, is_batch_norm
+from normparam._torch.modules import buffers_of, in_mode, is_batch_norm, join
 from normparam._torch.runtime import map_leaves
-from normparam._torch.wrappers import resolve, unwrap
-from normparam.averaging.swapping import swapped
+from normparam._torch.wrappers import unwrap
+from normparam.averaging.editing import lent
 from normparam.averaging.tracker import Tracker
+from normparam.spectral.derived import layers_of
 
 Forward = Callable[[nn.Module, Any], object]
 STATISTICS = ("running_mean", "running_var")
+_ARGUMENTS = ("input", *STATISTICS, "weight", "bias", "training", "momentum", "eps")
 _SAMPLED_BATCHES = 30
 
 
@@ -77,74 +82,119 @@ def _with_progress(batches: Iterable[Any], total: int | None) -> Iterator[Any]:
         yield from tqdm(batches, label, total)
 
 
+def _own_statistics(layer: nn.Module) -> bool:
+    """Whether a layer that is not one of torch's batch norms seems to keep a mean and variance."""
+    names = " ".join(name for name, buffer in buffers_of(layer).items() if buffer is not None)
+    return "mean" in names and "var" in names and "Frozen" not in type(layer).__name__
+
+
+def _may_normalize(layer: nn.Module) -> bool:
+    floats = [b for b in buffers_of(layer).values() if b is not None and b.is_floating_point()]
+    return not is_batch_norm(layer) and sum(buffer.ndim == 1 for buffer in floats) >= 2
+
+
+class _Calls(TorchFunctionMode):
+    """Sees each `F.batch_norm` on the buffers of `layers`, and makes its mean an equal one."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.owners = {id(b): layer for layer in layers for b in buffers_of(layer).values()}
+        self.seen: dict[nn.Module, None] = {}
+        self.counts: collections.Counter[int] = collections.Counter()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.batch_norm:
+            args, kwargs = (), {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
+            mean, variance = (kwargs[name] for name in STATISTICS)
+            if mean is not None and id(mean) in self.owners:
+                self.seen[self.owners[id(mean)]] = None
+                if kwargs.get("training"):
+                    self.counts.update([id(mean), id(variance)])
+                    kwargs["momentum"] = 1 / self.counts[id(mean)]
+        return func(*args, **kwargs)
+
+
 def _measure(
-    models: Sequence[nn.Module],
-    batches: Iterable[Any],
-    total: int | None,
-    forward: Forward | None,
-    progress: bool,
-) -> None:
-    """Set each batch norm that the batches reach to the equal-weight mean of their statistics."""
+    models: Sequence[nn.Module], batches: Iterable[Any], forward: Forward | None
+) -> list[dict[str, Tensor]]:
+    """For each model, by name: the equal-weight mean of the statistics that the batches give."""
     everything = [module for model in models for module in model.modules()]
     norms: list[Any] = [module for module in everything if is_batch_norm(module)]
-    device = norms[0].running_mean.device
+    others = [module for module in everything if _may_normalize(module)]
+    calls, device = _Calls(others), next((norms + others)[0].buffers()).device
     with contextlib.ExitStack() as undo, torch.no_grad():
         # Dropout stays off, as it will be when the statistics are used.
         undo.enter_context(in_mode(everything, False))
-        undo.enter_context(in_mode(norms, True))
-        for norm in norms:
-            undo.callback(setattr, norm, "momentum", norm.momentum)
-            undo.callback(norm.num_batches_tracked.copy_, norm.num_batches_tracked.clone())
-            norm.momentum = None
-            norm.num_batches_tracked.zero_()
+        undo.enter_context(calls if others else contextlib.nullcontext())
         seen = 0
-        for batch in _with_progress(batches, total) if progress else batches:
+        for batch in batches:
             batch = map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, batch)
+            if not seen:
+                for model in models if others else ():  # to see which of them normalize
+                    (forward or _call)(model, batch)
+                undo.enter_context(in_mode([*norms, *calls.seen], True))
+                for norm in norms:
+                    undo.callback(setattr, norm, "momentum", norm.momentum)
+                    norm.momentum = None
+                    norm.num_batches_tracked.zero_()
             for model in models:
                 (forward or _call)(model, batch)
             seen += 1
     if not seen:
         raise ValueError("batches is empty. Pass at least one; a used-up iterator has none.")
+    measured = {id(getattr(norm, name)) for norm in norms for name in STATISTICS} | {*calls.counts}
+    return [
+        {
+            join(path, name): buffer.clone()
+            for path, layer in layers_of(model)
+            for name, buffer in buffers_of(layer).items()
+            if id(buffer) in measured
+        }
+        for model in models
+    ]
+
+
+def _tell_missed(model: nn.Module, measured: Iterable[str]) -> None:
+    paths = {name.rpartition(".")[0] for name in measured}
+    for path, layer in layers_of(model):
+        if path not in paths and _own_statistics(layer):
+            return warnings.warn(
+                f"{path or 'The model'} ({type(layer).__name__}) keeps statistics in a way of its "
+                "own, and was not recalibrated. Run its own routine inside `with "
+                "average.editing() as model:`.",
+                stacklevel=4,
+            )
+    return None
 
 
 def recalibrate(
-    tracker: Tracker,
-    live: nn.Module,
-    averaged: Callable[[int], nn.Module],
-    batches: Iterable[Any],
-    total: int | None,
-    forward: Forward | None,
-    progress: bool,
+    tracker: Tracker, source: Any, count: int | None, forward: Forward | None, progress: bool
 ) -> None:
     """Measure each average's statistics, and only then write them into the stack."""
-    tracker.require_live()
-    names = {
-        at: source.name
-        for at, source in enumerate(tracker.inventory.sources)
-        if is_batch_norm(source.layer) and source.attribute in STATISTICS
-    }
-
-    def statistics(model: nn.Module) -> list[Tensor]:
-        return [model.get_buffer(resolve(model, name).key).clone() for name in names.values()]
-
-    indices = range(tracker.stack.count)
+    if not any(is_batch_norm(m) or _may_normalize(m) for m in tracker.model.modules()):
+        return _tell_missed(tracker.model, ())
+    batches, total = batches_from(source, count)
+    batches = _with_progress(batches, total) if progress else batches
+    indices = list(range(tracker.count))
+    rounds = [indices]
     if tracker.inventory.sharded:  # there is no copy to run, so the live model takes each in turn
-        found, batches = [], list(batches)
-        for index in indices:
-            with swapped(tracker, live, index):
-                _measure([live], batches, total, forward, progress)
-                found.append(statistics(live))
-    else:
-        models = [averaged(index) for index in indices]
-        _measure(models, batches, total, forward, progress)
-        found = [statistics(model) for model in models]
-    changes = {}
-    for (at, name), *rows in zip(names.items(), *found, strict=True):
-        changes[at] = torch.stack(rows).to(tracker.stack.rows[at])
-        if not changes[at].isfinite().all():
-            raise ValueError(f"The batches gave {name} values that are not finite. Check them.")
-    if not tracker.clock.started:
-        tracker.restart(live)
-        tracker.clock = tracker.clock._replace(started=1)
-    with torch.inference_mode(False):
-        tracker.stack.replace(changes)
+        rounds, batches = [[index] for index in indices], list(batches)
+    found = []
+    for together in rounds:
+        with contextlib.ExitStack() as loans:
+            models = [loans.enter_context(lent(tracker, index)) for index in together]
+            found += _measure(models, batches, forward)
+    records = [record for record in tracker.records if record.name in found[0]]
+    changes = {record: torch.stack([each[record.name] for each in found]) for record in records}
+    for record, rows in changes.items():
+        if record.rows is None:
+            raise ValueError(f"{record.name} is excluded from the average. Include it.")
+        if not rows.isfinite().all():
+            raise ValueError(
+                f"The batches gave {record.name} values that are not finite. Check them."
+            )
+    if changes:
+        tracker.start()
+        tracker.overwrite(changes)
+    return _tell_missed(tracker.model, found[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,27 +10,56 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.runtime import map_leaves
+from normparam.averaging.companions import has_own_modes
+from normparam.averaging.tracker import Tracker
+from normparam.spectral.derived import rerun_hooks
+
+_NO_MEMORY = re.compile("out of memory|allocate memory|not enough memory|ALLOC_FAILED")
 
 
 def _stack_leaves(*leaves: Any) -> Any:
     return torch.stack(leaves) if isinstance(leaves[0], Tensor) else leaves[0]
 
 
+def _maps(layer: nn.Module) -> bool:
+    """Not a recurrent layer, nor one that may cache or merge its weights on entering eval mode."""
+    return not (has_own_modes(layer) or isinstance(layer, nn.RNNBase | nn.RNNCellBase))
+
+
+def _stacked(tracker: Tracker, model: Callable[[int], nn.Module]) -> dict[str, Tensor]:
+    if not tracker.options.folded:  # each average has spectral-norm state of its own
+        parameters, buffers = torch.func.stack_module_state([*map(model, range(tracker.count))])
+        return {**parameters, **buffers}
+    tensors = {}
+    for record in tracker.stored:
+        rows: Any = record.rows
+        if not tracker.started or record.source.mask() is not None:
+            rows = torch.stack([tracker.value(record, index) for index in range(tracker.count)])
+        shape, dtype, device, _ = record.kind
+        tensors[record.name] = rows.to(device, dtype).expand(tracker.count, *shape)
+    return tensors
+
+
 def run_all(
-    template: nn.Module,
-    tensors: dict[str, Tensor],
-    models: Callable[[], list[nn.Module]],
+    tracker: Tracker,
+    model: Callable[[int], nn.Module],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """`vmap` of `template` over stacked `tensors`, or a loop over `models` where torch has none."""
+    """`vmap` of the first model over the stack, or a loop over the models where that cannot be."""
+    template = model(0)
 
     def call(row: dict[str, Tensor]) -> Any:
         return torch.func.functional_call(template, row, args, kwargs)
 
-    if tensors and not any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in template.modules()):
+    if tracker.stored and not any(tracker.attributes) and all(map(_maps, template.modules())):
         try:
-            return torch.vmap(call, randomness="different")(tensors)
-        except (RuntimeError, ValueError):
-            pass  # No batching rule, or a branch on a value. A real error recurs in the loop.
-    return map_leaves(_stack_leaves, *[model(*args, **kwargs) for model in models()])
+            return torch.vmap(call, randomness="different")(_stacked(tracker, model))
+        except (RuntimeError, ValueError) as error:
+            # No batching rule, or a branch on a value. A fault of the model's recurs in the loop.
+            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+                raise
+        finally:
+            for layer in template.modules():
+                rerun_hooks(layer)
+    return map_leaves(_stack_leaves, *[model(at)(*args, **kwargs) for at in range(tracker.count)])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import cmath
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,45 +11,63 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normparam._torch.wrappers import is_sharded
-from normparam.averaging.sources import Inventory
+from normparam._torch.fused import lengths
+from normparam._torch.lists import lists_of
+from normparam._torch.wrappers import is_sharded, local
+from normparam.averaging.sources import Inventory, Source
 from normparam.checkpoints.mean import is_blendable
 
 
-def all_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A boolean scalar on `device`."""
-    # A finite sum is the quickest proof. An infinite one may have overflowed, and proves nothing.
-    if all(tensor.is_cpu and cmath.isfinite(tensor.sum().item()) for tensor in tensors):
-        return torch.ones((), dtype=torch.bool, device=device)
-    extremes: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+def _extremes(tensors: list[Tensor]) -> Sequence[Tensor]:
+    if tensors[0].is_cpu:  # where the largest magnitude takes 15 times as long as the two ends
+        return [end for tensor in tensors for end in tensor.aminmax()]
+    return lengths(tensors, math.inf, tensors[0].dtype)
+
+
+def not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A float32 scalar on `device`: 1 if any entry is a NaN or an infinity, else 0."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if is_blendable(tensor) and tensor.numel():
             real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-            extremes.setdefault((real.device, real.dtype), []).extend(torch.aminmax(real))
-    finite = torch.ones((), dtype=torch.bool, device=device)
-    for group in extremes.values():
-        finite &= torch.stack(group).isfinite().all().to(device)
-    return finite
+            groups.setdefault((real.device, real.dtype), []).append(real)
+    zeros = [torch.stack(list(_extremes(group))).mul_(0).sum() for group in groups.values()]
+    moved = [zero.to(device, torch.float32) for zero in zeros] or [
+        torch.zeros((), dtype=torch.float32, device=device)
+    ]
+    return sum(moved[1:], moved[0]).nan_to_num_(1.0)
 
 
-def on_every_rank(flags: Tensor, inventory: Inventory) -> Tensor:
-    """Where `flags` is true on all the ranks that hold the model's shards."""
-    if not inventory.sharded:
-        return flags
-    raws: list[Any] = [source.raw() for source in inventory.sources]
-    for mesh in dict.fromkeys(raw.device_mesh for raw in raws if is_sharded(raw)):
-        flags = flags.to(mesh.device_type, torch.int32)
+def on_any_rank(flags: Tensor, inventory: Inventory) -> Tensor:
+    """Float `flags`, set where they are on any rank that holds the model's shards."""
+    raws: list[Any] = [source.raw() for source in inventory.sources] if inventory.sharded else []
+    device = flags.device
+    for mesh in dict.fromkeys(raw.device_mesh for raw in raws if is_sharded(raw) and flags.numel()):
+        flags = flags.to(mesh.device_type)
         for group in mesh.get_all_groups():
-            dist.all_reduce(flags, dist.ReduceOp.MIN, group=group)
-    return flags.bool()
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group=group)
+    return flags.to(device)
 
 
-def is_free_to_read(flags: Tensor) -> bool:
-    return flags.is_cpu
+def _is_finite(source: Source) -> bool:
+    plist = lists_of(source.layer).get(source.attribute)
+    tensors = [*source.raws(), *(() if plist is None else plist.parameters())]
+    return not not_finite([local(tensor).detach() for tensor in tensors], torch.device("cpu"))
+
+
+def tell_skipped(updates: int, sources: Sequence[Source]) -> None:
+    bad = (source.name for source in sources if source.is_there() and not _is_finite(source))
+    warnings.warn(
+        f"ModelAverage skipped the update after number {updates}, because "
+        f"{next(bad, 'a live weight')} is not finite. The averages are unharmed. Restore "
+        "the live model with copy_to_model() or from a checkpoint.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 class Verdict:
-    """Flags on their way from the device, to be read at the next update, when they are there."""
+    """Flags on their way from the device, to be read once they are there."""
 
     def __init__(self, flags: Tensor) -> None:
         self._arrived = None
@@ -57,8 +76,11 @@ class Verdict:
             self._arrived = torch.cuda.current_stream(device).record_event()
         self._flags = flags
 
+    def is_in(self) -> bool:
+        """Whether `read` would not wait."""
+        return self._flags.is_cpu and (self._arrived is None or self._arrived.query())
+
     def read(self) -> list[bool]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        flags: list[bool] = self._flags.tolist()
-        return flags
+        return [bool(flag) for flag in self._flags.reshape(-1).tolist()]

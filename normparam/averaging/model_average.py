@@ -4,38 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from normparam._checks import check_count
-from normparam._torch.modules import EXTRA_STATE_KEY, Hooked, Load, is_batch_norm, join
-from normparam._torch.runtime import uncompiled
-from normparam._torch.wrappers import resolve
-from normparam.averaging import attaching, batch_norm, ensemble, saving, swapping
+from normparam._torch.hooks import after_load
+from normparam._torch.modules import EXTRA_STATE_KEY, Hooked, Load
+from normparam._torch.runtime import is_capturing, uncompiled
+from normparam.averaging import (
+    attaching,
+    batch_norm,
+    editing,
+    ensemble,
+    importing,
+    saving,
+    swapping,
+)
 from normparam.averaging.mirrors import Mirrors
-from normparam.averaging.schedules import Constant, Schedule, check_beta
-from normparam.averaging.sources import Policy
-from normparam.averaging.tracker import Options, Tracker
+from normparam.averaging.options import Beta, Options, Policy, Rules
+from normparam.averaging.schedules import Constant
+from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
-from normparam.spectral.fold import layers_of
 
-Beta = float | Schedule | Sequence[float | Schedule]
-
-
-def _schedules(beta: Beta, model: nn.Module) -> list[Schedule]:
-    given = list(beta) if isinstance(beta, list | tuple) else [beta]
-    if not given:
-        raise ValueError("beta is an empty list. Pass at least one number or schedule.")
-    what = f"beta for the average of {type(model).__name__}"
-    schedules = [each if callable(each) else Constant(check_beta(each, what)) for each in given]
-    for schedule in schedules:
-        check_beta(schedule(1), what)
-    return schedules
+_FREE = {"beta": "schedules", **{n: n for n in ("start_iteration", "every", "check_finite")}}
+_FIXED = ("remove_wn_wrapper", "buffers", "device", "dtype", "include", "exclude", "capturable")
 
 
 class ModelAverage(Hooked):
@@ -56,6 +52,13 @@ class ModelAverage(Hooked):
             match wins. Integer and boolean buffers are never blended.
         device: where to keep the averages; by default, with the model.
         check_finite: skip, with a warning, an update on weights that are not all finite.
+        dtype: of the averages. float64 never stalls; bfloat16 is rounded stochastically.
+        include: what to average: a layer type, a glob on a layer's or a tensor's name, a function
+            `(name, tensor) -> bool`, or several. The rest is the live model's, and is not stored.
+        exclude: what to leave out of that, in the same terms.
+        capturable: keep the count on the device, so that a CUDA graph can replay an update.
+
+    `beta`, `start_iteration`, `every` and `check_finite` may be assigned later.
 
     >>> average = ModelAverage(nn.Linear(1, 1, bias=False), beta=0.5, start_iteration=1)
     >>> for value in (2.0, 4.0):
@@ -78,36 +81,52 @@ class ModelAverage(Hooked):
         buffers: Policy | Mapping[str, Policy] = "average",
         device: torch.device | str | None = None,
         check_finite: bool = True,
+        dtype: torch.dtype | None = None,
+        include: Rules = None,
+        exclude: Rules = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"module is a {type(module).__name__}. Pass the model itself.")
         options = Options(
-            _schedules(beta, module),
-            check_count("start_iteration", start_iteration, 0),
-            bool(remove_wn_wrapper),
-            check_count("every", every),
-            buffers,
-            None if device is None else torch.device(device),
-            bool(check_finite),
+            *(beta, start_iteration, remove_wn_wrapper, every, buffers, device, check_finite),
+            *(dtype, include, exclude, capturable),
         )
         self.module = module
         self.training = module.training
-        self._start(Tracker(module, options))
+        self._start(Tracker(module, options.checked(module)))
 
     def _start(self, tracker: Tracker) -> None:
-        self._tracker, self._mirrors = tracker, Mirrors()
+        self._tracker, self._mirrors = tracker, Mirrors(tracker)
         self._attached: weakref.WeakKeyDictionary[Optimizer, RemovableHandle]
         self._attached = weakref.WeakKeyDictionary()
+        after_load(self, refresh)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FREE:
+            return super().__getattr__(name)
+        value = getattr(self._tracker.options, _FREE[name])
+        if name != "beta":
+            return value
+        betas = [each.beta if isinstance(each, Constant) else each for each in value]
+        return betas[0] if len(betas) == 1 else betas
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_tracker" in vars(self)
+        if is_built and name in _FIXED and type(self) is ModelAverage:
+            raise AttributeError(f"{name} cannot change. Build a new ModelAverage with it.")
+        if is_built and name in _FREE:
+            return self._tracker.change(**{_FREE[name]: value})
+        if is_built and name == "module":
+            self._tracker.change(value)
+        return super().__setattr__(name, value)
 
     def _index(self, index: int) -> int:
-        count = self._tracker.stack.count
+        count = self._tracker.count
         if not -count <= index < count:
             raise IndexError(f"There are {count} averages. Pass an index below that, not {index}.")
         return index % count
-
-    def _refresh(self) -> None:
-        self._mirrors.refresh(self._tracker, self.module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -130,21 +149,21 @@ class ModelAverage(Hooked):
     @property
     def averaged_models(self) -> list[nn.Module]:
         """The same for every average."""
-        return [self._model(index) for index in range(self._tracker.stack.count)]
+        return [self._model(index) for index in range(self._tracker.count)]
 
     @uncompiled
     def _model(self, index: int) -> nn.Module:
-        return self._mirrors.get(self._tracker, self.module, index)
+        return self._mirrors.get(index)
 
     def update_average(self) -> None:
         """Blend the live model into every average. Call it after each optimizer step."""
         self._update(None)
 
     @uncompiled
-    def _update(self, stepped: Tensor | None) -> None:
-        if self._tracker.update(self.module, stepped):
+    def _update(self, overflow: Tensor | None) -> None:
+        if self._tracker.update(overflow) and not is_capturing():
+            self._mirrors.refresh()
             self._mirrors.release_idle()
-            self._refresh()
 
     def attach(self, optimizer: Optimizer) -> RemovableHandle:
         """Update after each real step of `optimizer`, and return a handle with `.remove()`."""
@@ -160,19 +179,7 @@ class ModelAverage(Hooked):
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
         """Every average's output, stacked along a new first axis."""
-        tracker, template = self._tracker, self._model(0)
-        if tracker.options.folded:
-            pairs = zip(tracker.inventory.sources, tracker.rows(self.module), strict=True)
-            tensors = {
-                source.name: rows.detach()
-                .to(source.raw())
-                .expand(tracker.stack.count, *rows.shape[1:])
-                for source, rows in pairs
-            }
-        else:
-            parameters, buffers = torch.func.stack_module_state(self.averaged_models)
-            tensors = {**parameters, **buffers}
-        return ensemble.run_all(template, tensors, lambda: self.averaged_models, args, kwargs)
+        return ensemble.run_all(self._tracker, self._model, args, kwargs)
 
     @contextlib.contextmanager
     def swapped(self, index: int = 0) -> Iterator[nn.Module]:
@@ -180,28 +187,44 @@ class ModelAverage(Hooked):
 
         The model's train or eval mode is left alone.
         """
-        with swapping.swapped(self._tracker, self.module, self._index(index)):
+        with swapping.swapped(self._tracker, self._index(index)):
             yield self.module
 
-    def averaged_state_dict(self, index: int = 0) -> dict[str, Any]:
-        """A copy of one average's state dict, with no wrapper in its keys. Shards stay sharded."""
-        tracker, index = self._tracker, self._index(index)
-        if not tracker.options.folded:
-            with self.swapped(index):
-                return {
-                    resolve(self.module, key).plain: v.clone() if isinstance(v, Tensor) else v
-                    for key, v in self.module.state_dict().items()
-                }
-        values = tracker.row(self.module, index)
-        state: dict[str, Any] = {
-            name: tracker.placed(at, values[at].clone(memory_format=torch.contiguous_format))
-            for at, source in enumerate(tracker.inventory.sources)
-            for name in (source.name, *source.aliases)
-        }
-        for path, layer in layers_of(self.module, repeats=True):
-            if type(layer).get_extra_state is not nn.Module.get_extra_state:
-                state[join(path, EXTRA_STATE_KEY)] = layer.get_extra_state()
-        return state
+    @contextlib.contextmanager
+    def editing(self, index: int = 0) -> Iterator[nn.Module]:
+        """One average as a model. What the block does to its weights and buffers is kept."""
+        with editing.editing(self._tracker, self._index(index)) as model:
+            yield model
+        refresh(self)
+
+    def averaged_state_dict(
+        self, index: int = 0, layout: Literal["plain", "live"] = "plain"
+    ) -> dict[str, Any]:
+        """A copy of one average's state dict. Shards stay sharded.
+
+        Args:
+            index: which average.
+            layout: "plain" loads into `averaged_model`'s class, and "live" into the training class.
+        """
+        return saving.averaged_state(self._tracker, self._index(index), layout)
+
+    def load_average(
+        self,
+        state_dict: Mapping[str, Any],
+        *,
+        index: int | None = None,
+        num_updates: int | None = None,
+    ) -> None:
+        """Go on from an average that was saved alone. The live model is left as it is.
+
+        Args:
+            state_dict: a model's in any layout, a dict with `params_ema`, or another averager's.
+            index: which average it becomes. All of them by default.
+            num_updates: how many updates it has had, where the state does not say.
+        """
+        chosen = None if index is None else self._index(index)
+        importing.load_average(self._tracker, state_dict, chosen, num_updates)
+        refresh(self)
 
     def recalibrate_batch_norm(
         self,
@@ -220,55 +243,52 @@ class ModelAverage(Hooked):
             forward: `forward(model, batch)` runs one batch, where the rule above does not fit.
             progress: show progress on standard error.
         """
-        if not any(map(is_batch_norm, self.module.modules())):
-            return
-        try:
-            source = batch_norm.batches_from(batches, num_batches)
-            batch_norm.recalibrate(
-                self._tracker, self.module, self._model, *source, forward, progress
-            )
-        finally:
-            self._refresh()
+        batch_norm.recalibrate(self._tracker, batches, num_batches, forward, progress)
+        refresh(self)
 
-    def copy_s2t(self) -> None:
+    def restart(self) -> None:
         """Restart the averages, and their schedules, from the live model."""
-        self._tracker.restart(self.module)
-        self._refresh()
+        self._tracker.restart()
+        refresh(self)
 
-    def copy_t2s(self, index: int = 0) -> None:
+    def copy_to_model(self, index: int = 0) -> None:
         """Make an average the live model. The parameters stay the same objects."""
-        swapping.make_live(self._tracker, self.module, self._index(index))
+        swapping.copy_to_model(self._tracker, self._index(index))
+
+    copy_s2t, copy_t2s = restart, copy_to_model
 
     def get_extra_state(self) -> Tensor:
-        return saving.encode_clock(self._tracker.clock, self._tracker.stack.count)
+        return saving.encode_clock(self._tracker.clock, self._tracker.count)
 
     def set_extra_state(self, state: Any) -> None:
         """The clock is loaded along with the stack."""
 
     def _on_save(self, state: dict[str, Any], prefix: str) -> None:
-        self._tracker.follow(self.module)
-        saving.save(self._tracker, state, prefix)
+        own = saving.own_state(self._tracker)
+        state.update({prefix + key: v for key, v in own.items() if key != EXTRA_STATE_KEY})
 
     def _on_load(self, load: Load) -> None:
-        saving.load_into(self._tracker, self.module, load)
-        self._refresh()
+        saving.load_into(self._tracker, load)
 
     def _on_cast(self, before: dict[str, Tensor]) -> None:
-        self._tracker.follow(self.module)
-        self._refresh()
+        self._tracker.follow(strict=False)
+        refresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._tracker.require_live()
         state: dict[str, Any] = nn.Module.__getstate__(self)
         del state["_mirrors"], state["_attached"]
-        return {**state, "_tracker": self._tracker.saved(), "_format": native.VERSION}
+        return {**state, "_tracker": saving.pickled(self._tracker), "_format": native.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         native.check_version(state.pop("_format"), "The pickled ModelAverage")
         nn.Module.__setstate__(self, state)
-        self._start(Tracker.restored(state["_tracker"], self.module))
+        self._start(saving.unpickled(state["_tracker"], self.module))
 
 
+# For the rest of this package. A public attribute would have to stay for good.
 def tracker_of(average: ModelAverage) -> Tracker:
-    """For the rest of this package. An attribute would have to stay for good."""
     return average._tracker  # noqa: SLF001
+
+
+def refresh(average: ModelAverage) -> None:
+    average._mirrors.refresh()  # noqa: SLF001

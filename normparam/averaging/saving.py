@@ -1,29 +1,23 @@
-"""A ModelAverage's part of a state dict: our keys, and other averagers'."""
+"""A ModelAverage's part of a state dict, and of a pickle."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.modules import EXTRA_STATE_KEY, Load
-from normparam._torch.wrappers import local, resolve
-from normparam.averaging.mirrors import solve_afresh
-from normparam.averaging.sources import Inventory
-from normparam.averaging.tracker import Clock, Tracker
-from normparam.checkpoints import fold_state_dict, native
-from normparam.spectral.fold import independent_copy
-
-STACK, COUNTER = "averages", "num_updates_tracked"
-# Each other averager's counter, the prefix of its average, and that of its live model.
-FOREIGN = (
-    ("n_averaged", "module.", None),
-    ("step", "ema_model.", "online_model."),
-    (COUNTER, "averaged_model.", "module."),
-)
+from normparam._torch.modules import EXTRA_STATE_KEY, Load, join
+from normparam._torch.wrappers import local, resolve, unwrap
+from normparam.averaging import importing, swapping
+from normparam.averaging.clock import Clock
+from normparam.averaging.options import Options
+from normparam.averaging.records import Record
+from normparam.averaging.tracker import Tracker
+from normparam.checkpoints import native
+from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
+from normparam.spectral.derived import hooks_inputs, layers_of, scaled_names
 
 
 class KeyPath:
@@ -39,104 +33,120 @@ def encode_clock(clock: Clock, count: int) -> Tensor:
     return torch.tensor([native.VERSION, count, *clock[1:]], device="cpu")
 
 
-def save(tracker: Tracker, state: dict[str, Any], prefix: str) -> None:
-    tracker.require_live()
-    state[prefix + COUNTER] = torch.tensor(tracker.clock.updates, device="cpu")
-    for at, source in enumerate(tracker.inventory.sources):
-        rows = tracker.stack.stored(at)
-        state[f"{prefix}{STACK}.{source.name}"] = tracker.placed(at, rows, stacked=True)
+def _apart(rows: Any) -> Tensor:
+    """Rows with memory of their own. Serializers mishandle a view of a pack."""
+    alone = rows.is_contiguous() and rows.nbytes == rows.untyped_storage().nbytes()
+    result: Tensor = rows if alone else rows.clone(memory_format=torch.contiguous_format)
+    return result
+
+
+def own_state(tracker: Tracker) -> dict[str, Tensor]:
+    """All of a state dict but the live model."""
+    tracker.require_free()
+    tracker.follow(strict=False)
+    clock = tracker.clock
+    return {
+        COUNTER: torch.tensor(clock.updates, device="cpu"),
+        **{f"{STACK}.{r.name}": r.placed(_apart(r.rows), stacked=True) for r in tracker.stored},
+        EXTRA_STATE_KEY: encode_clock(clock, tracker.count),
+    }
+
+
+def averaged_state(tracker: Tracker, index: int, layout: str) -> dict[str, Any]:
+    if layout not in ("plain", "live"):
+        raise ValueError(f'layout={layout!r} is not known. Pass "plain" or "live".')
+    model = tracker.model
+    if layout == "live":
+        with swapping.as_live(tracker, index):
+            return swapping.cloned(unwrap(model).state_dict())
+    tracker.follow(strict=False)
+    if not tracker.options.folded and tracker.lost is None:
+        with swapping.swapped(tracker, index):
+            return {
+                resolve(model, k).plain: v for k, v in swapping.cloned(model.state_dict()).items()
+            }
+    state: dict[str, Any] = {}
+    for record in tracker.records:
+        if record.rows is not None or record.source.is_there():
+            value = tracker.value(record, index)
+            dense = value.layout is torch.strided
+            for name in record.source.names:
+                copy = (
+                    value.clone(memory_format=torch.contiguous_format) if dense else value.clone()
+                )
+                state[name] = record.placed(copy)
+    for path, layer in layers_of(model, repeats=True):
+        if type(layer).get_extra_state is not nn.Module.get_extra_state:
+            state[join(path, EXTRA_STATE_KEY)] = layer.get_extra_state()
+    return state
 
 
 def _take(state: dict[str, Any], prefix: str) -> dict[str, Any]:
-    return {
-        key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)
-    }
+    taken = under(state, prefix)
+    for key in taken:
+        del state[prefix + key]
+    return taken
 
 
-def without_used_scales(state: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
-    """Drop the `weight_scale` and `bias_scale` that imaginaire leaves beside a folded tensor."""
-    return {
-        key: value
-        for key, value in state.items()
-        if key in keep
-        or not (
-            key.endswith(("weight_scale", "bias_scale")) and key.removesuffix("_scale") in state
-        )
-    }
-
-
-def _as_rows(tracker: Tracker, model: nn.Module, average: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Another averager's one model, under our sources' names."""
-    sources = tracker.inventory.sources
-    names = {name for source in sources for name in (source.name, *source.aliases)}
-    average = without_used_scales({resolve(model, k).plain: v for k, v in average.items()}, names)
-    if tracker.options.folded:
-        average = fold_state_dict(average, model)
-    else:
-        twin = independent_copy(model)
-        twin.load_state_dict(average)
-        solve_afresh(list(twin.modules()))
-        average = {source.name: source.value() for source in Inventory(twin, False).sources}
-    aliases = {alias for source in sources for alias in source.aliases}
-    return {
-        key: value[None]
-        for key, value in average.items()
-        if key not in aliases and not key.endswith(EXTRA_STATE_KEY)
-    }
-
-
-def _translate(tracker: Tracker, model: nn.Module, load: Load) -> None:
+def _translate(tracker: Tracker, load: Load) -> None:
     """Rewrite another averager's keys as ours."""
     state, prefix = load.state, load.prefix
     found = [
-        keys
-        for keys in FOREIGN
-        if prefix + keys[0] in state and any(key.startswith(prefix + keys[1]) for key in state)
+        keys for keys in FOREIGN if prefix + keys[0] in state and under(state, prefix + keys[1])
     ]
     if not found:
         return
     counter, average_prefix, live_prefix = found[0]
-    rows = _as_rows(tracker, model, _take(state, prefix + average_prefix))
+    average = importing.named_tensors(tracker, _take(state, prefix + average_prefix))
     live = _take(state, prefix + live_prefix) if live_prefix else {}
     count = int(state.pop(prefix + counter))
     state.pop(f"{prefix}initted", None)
-    if 0 < count < tracker.options.start_iteration and counter != COUNTER:
-        warnings.warn(
-            f"The loaded average has had {count} updates, but start_iteration is "
-            f"{tracker.options.start_iteration}, so the next update will overwrite it with the "
-            "live model. Pass start_iteration=0 to go on averaging.",
-            stacklevel=2,
-        )
-    state.update({f"{prefix}module.{k}": v for k, v in (live or model.state_dict()).items()})
-    state.update({f"{prefix}{STACK}.{name}": value for name, value in rows.items()})
-    state[prefix + COUNTER] = torch.tensor(count)
-    state[prefix + EXTRA_STATE_KEY] = encode_clock(
-        Clock(count, count, started=1), tracker.stack.count
+    if count and counter != COUNTER:
+        importing.warn_if_overwritten(count, tracker.options.start_iteration)
+    state.update(
+        {f"{prefix}module.{k}": v for k, v in (live or tracker.model.state_dict()).items()}
     )
+    state.update({f"{prefix}{STACK}.{name}": value[None] for name, value in average.items()})
+    state[prefix + COUNTER] = torch.tensor(count)
+    state[prefix + EXTRA_STATE_KEY] = encode_clock(Clock(count, count, started=1), tracker.count)
 
 
-def load_into(tracker: Tracker, model: nn.Module, load: Load) -> None:
-    """Load the stack and the clock, all or nothing, and leave the live model's keys for torch."""
-    tracker.require_live()
-    tracker.follow(model)
-    _translate(tracker, model, load)
-    state, prefix, count = load.state, load.prefix, tracker.stack.count
-    for key, value in _take(state, f"{prefix}module.").items():
-        state[f"{prefix}module.{resolve(model, key).key}"] = value
-    given, changes, errors = _take(state, f"{prefix}{STACK}."), {}, []
-    for at, (source, own) in enumerate(
-        zip(tracker.inventory.sources, tracker.stack.rows, strict=True)
-    ):
-        key = f"{prefix}{STACK}.{source.name}"
-        if source.name not in given:
+def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rows by name, without those that version 1 stored and that are now folded or not stored."""
+    for path, layer in layers_of(tracker.model) if tracker.options.folded else ():
+        for name in (join(path, name) for name in scaled_names(layer)):
+            if name not in given and {f"{name}_ori", f"{name}_scale"} <= given.keys():
+                rows, scale = given[f"{name}_ori"], given[f"{name}_scale"]
+                given[name] = rows * scale.reshape(-1, *[1] * (rows.ndim - 1))
+        for name in hooks_inputs(layer):
+            given.pop(join(path, name), None)
+    unstored = {record.name for record in tracker.records if record.rows is None}
+    return {name: rows for name, rows in given.items() if name not in unstored}
+
+
+def load_own(tracker: Tracker, load: Load) -> None:
+    """Load the stack and the clock, all or nothing, and take the stack's keys out of the state."""
+    tracker.require_free()
+    tracker.follow()
+    state, prefix, count = load.state, load.prefix, tracker.count
+    given, errors = _current(tracker, _take(state, f"{prefix}{STACK}.")), []
+    changes: dict[Record, Tensor] = {}
+    for record in tracker.stored:
+        key = f"{prefix}{STACK}.{record.name}"
+        if record.name not in given:
             load.missing.append(key)
             continue
-        rows = local(given.pop(source.name).detach())
-        if rows.shape[1:] == own.shape[1:] and rows.shape[:1] in ((count,), (1,)):
-            changes[at] = rows.to(own)
+        rows, shapes = local(given.pop(record.name).detach()), [record.kind.shape]
+        if (
+            not record.is_parameter
+            and (live := state.get(f"{prefix}module.{record.name}")) is not None
+        ):
+            shapes.append(live.shape)  # its layer may resize it on loading
+        if rows.shape[1:] in shapes and rows.shape[:1] in ((count,), (1,)):
+            changes[record] = rows
         else:
             errors.append(
-                f"{key} has shape {tuple(rows.shape)}, not {(count, *own.shape[1:])}. "
+                f"{key} has shape {tuple(rows.shape)}, not {(count, *shapes[0])}. "
                 "Build the model as it was saved."
             )
     load.unexpected.extend(f"{prefix}{STACK}.{name}" for name in given)
@@ -154,7 +164,44 @@ def load_into(tracker: Tracker, model: nn.Module, load: Load) -> None:
         clock = Clock(int(updates), *fields)
     load.errors.extend(errors[:1])
     if not errors:
-        with torch.inference_mode(False), torch.no_grad():
-            tracker.stack.replace(changes)
-        tracker.clock = clock
+        tracker.resume(changes, clock)
+
+
+def load_into(tracker: Tracker, load: Load) -> None:
+    """Load a whole state dict, ours or another averager's. torch loads the live model."""
+    tracker.require_free()
+    tracker.follow()
+    _translate(tracker, load)
+    load_own(tracker, load)
+    for key, value in _take(load.state, f"{load.prefix}module.").items():
+        load.state[f"{load.prefix}module.{resolve(tracker.model, key).key}"] = value
     load.proceed()
+
+
+def pickled(tracker: Tracker) -> dict[str, Any]:
+    """Plain data alone. Views and tables are rebuilt, since they do not survive copying."""
+    tracker.require_free()
+    tracker.follow()
+    records = tracker.stored
+    return {
+        "options": tracker.options._asdict(),
+        "clock": tracker.clock._asdict(),
+        "names": [record.source.names for record in records],
+        "rows": [_apart(record.rows) for record in records],
+        "policies": [record.treatment for record in records],
+        "unguarded": [at for at, record in enumerate(records) if not record.guarded],
+        "attributes": tracker.attributes,
+    }
+
+
+def unpickled(state: Mapping[str, Any], model: nn.Module) -> Tracker:
+    tracker = Tracker(model, Options(**state["options"]))
+    names = [each[0] for each in state["names"]]
+    unguarded = {names[at] for at in state["unguarded"]}
+    tracker.adopt_treatments(dict(zip(names, state["policies"], strict=True)), unguarded)
+    rows = _current(tracker, dict(zip(names, state["rows"], strict=True)))
+    changes = {record: rows[record.name] for record in tracker.stored if record.name in rows}
+    tracker.resume(changes, Clock(**state["clock"]))
+    for index, attributes in enumerate(state.get("attributes", ())):
+        tracker.keep_attributes(index, attributes)
+    return tracker

@@ -9,6 +9,10 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from normparam._checks import check_positive
 
@@ -68,6 +72,25 @@ class PowerFunction:
 
     def __call__(self, n: int) -> float:
         return math.pow(1 - 1 / n, self.gamma + 1)
+
+
+BUILT_IN = (Constant, Ramp, Warmup, BiasCorrected, PowerFunction)
+
+
+def on_device(schedule: Any, n: Tensor) -> Tensor:
+    """A built-in schedule's beta for a float64 `n` that the host does not read."""
+    beta: Tensor
+    if isinstance(schedule, Constant):
+        beta = torch.full_like(n, schedule.beta)
+    elif isinstance(schedule, Ramp):
+        beta = ((1 + n) / (10 + n)).clamp_max(schedule.limit)
+    elif isinstance(schedule, Warmup):
+        beta = (1 - (1 + n / schedule.gamma) ** -schedule.power).clamp_max(schedule.limit)
+    elif isinstance(schedule, PowerFunction):
+        beta = (1 - 1 / n) ** (schedule.gamma + 1)
+    else:
+        beta = schedule(n)
+    return beta
 
 
 def equal() -> Schedule:

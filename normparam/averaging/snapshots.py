@@ -8,6 +8,7 @@ import json
 import os
 import re
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +20,13 @@ from torch import Tensor
 from normparam._torch.wrappers import whole
 from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.schedules import PowerFunction
+from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
 
 _METADATA = "normparam.snapshot"
 _NAME = re.compile(r"snapshot-(\d+)-(\d+)\.safetensors")
+_runs: weakref.WeakKeyDictionary[Tracker, dict[object, str]] = weakref.WeakKeyDictionary()
 
 
 class Snapshot(NamedTuple):
@@ -115,36 +118,53 @@ def save_snapshot(average: ModelAverage, folder: str | os.PathLike[str]) -> list
             "with beta=[schedules.power_function(0.05), schedules.power_function(0.10)] and "
             "remove_wn_wrapper=True."
         )
-    step = tracker.clock.blended - tracker.delay
+    step = tracker.clock.blended - tracker.clock.delay(tracker.options)
     if step < 1:
         return []
     folder, library = Path(folder), _safetensors()
-    stack, sources = tracker.rows(average.module), tracker.inventory.sources
-    policies = zip(sources, tracker.stack.policies, strict=True)
+    tracker.follow(strict=False)
+    records = [record for record in tracker.records if record.treatment != "excluded"]
     header: dict[str, Any] = {
         "version": native.VERSION,
         "step": step,
         "gammas": gammas,
-        "aliases": {alias: source.name for source in sources for alias in source.aliases},
-        "exact": [source.name for source, policy in policies if policy != "average"],
+        "aliases": {alias: record.name for record in records for alias in record.source.aliases},
+        "exact": [record.name for record in records if record.treatment != "average"],
     }
-    paths, run = [folder / file_name(step, index) for index in gammas], None
+    paths = [folder / file_name(step, index) for index in gammas]
     for index, path in zip(map(int, gammas), paths, strict=True):
-        parts = (tracker.placed(at, rows[index % len(rows)]) for at, rows in enumerate(stack))
+        parts = {r.name: r.placed(tracker.value(r, index, cast=False)) for r in records}
         tensors = {
-            s.name: whole(p).to("cpu", copy=True) for s, p in zip(sources, parts, strict=True)
+            name: whole(part).to("cpu", copy=True).contiguous() for name, part in parts.items()
         }
         if tracker.inventory.sharded and dist.get_rank() != 0:
             continue
         folder.mkdir(parents=True, exist_ok=True)
         digest, before = _digest(tensors), _latest_before(folder, step, index)
-        run = before.run if before else run or digest
+        run = _run_of(tracker, folder, before, digest)
         header.update(index=index, digest=digest, run=run)
-        header["previous"] = before and [before.step, before.digest]
+        header["previous"] = [before.step, before.digest] if before and before.run == run else None
         _warn_if_replacing(path, digest)
         with atomically(path) as scratch:
             library.torch.save_file(tensors, scratch, {_METADATA: json.dumps(header)})
     return paths
+
+
+def _run_of(tracker: Tracker, folder: Path, before: Snapshot | None, digest: str) -> str:
+    """The tracker's run in this folder. Only a resumed one goes on with the folder's."""
+    runs, key = _runs.setdefault(tracker, {}), (folder.resolve(), tracker.clock.origin)
+    if tracker.is_resumed and before is not None:
+        runs[key] = before.run
+    if key not in runs:
+        runs[key] = digest
+        others = [name for name in sorted(os.listdir(folder)) if _NAME.fullmatch(name)]
+        if others and not tracker.is_resumed and read_header(folder / others[0]).run != digest:
+            warnings.warn(
+                f"{folder} holds snapshots of another run, such as {others[0]}. The two cannot be "
+                "mixed: give each run its own folder.",
+                stacklevel=3,
+            )
+    return runs[key]
 
 
 def _warn_if_replacing(path: Path, digest: str) -> None:

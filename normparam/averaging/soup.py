@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from normparam._torch.layer_class import base_class
+from normparam.averaging.records import stack_layers
 from normparam.averaging.sources import Inventory
-from normparam.averaging.stack import stacked
 from normparam.checkpoints.mean import first_difference, is_blendable, shapes_of, shares
 from normparam.linalg.matrix import working_dtype
-from normparam.spectral.fold import fold, layers_of
+from normparam.spectral.derived import layers_of, rerun_hooks
+from normparam.spectral.fold import fold
 
 
 def _other_layer(first: nn.Module, other: nn.Module) -> str | None:
@@ -64,9 +65,14 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
                     f"to {source.name}. Put a model without that tie first."
                 )
         dtype = working_dtype(target.dtype) if is_blendable(target) else target.dtype
-        rows = stacked([state[source.name].to(target.device, dtype) for state in states])
+        values = [
+            {source.attribute: state[source.name].to(target.device, dtype)} for state in states
+        ]
+        rows = stack_layers([(source, value) for value in values])[source.attribute]
         same = (rows == rows[0]).all(0)
-        if source.exact:
+        if source.attribute in getattr(source.layer, "never_average", ()) or not is_blendable(
+            target
+        ):
             if is_blendable(target) and not same.all():
                 warnings.warn(
                     f"The models differ in {source.name}, which cannot be blended, so the soup "
@@ -78,4 +84,6 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
         if not (same | mean.isfinite()).all():
             raise ValueError(f"{source.name} is not finite in one of the models. Leave it out.")
         target.copy_(torch.where(same, rows[0], mean))
+    for layer in result.modules():
+        rerun_hooks(layer)
     return result

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from normparam._torch import stock_norms
-from normparam._torch.lists import lists_of, lone_member
+from normparam._torch.lists import lists_of, lone_member, members_of
 from normparam._torch.modules import (
     EXTRA_STATE_KEY,
     buffers_of,
@@ -22,13 +21,13 @@ from normparam._torch.modules import (
     pre_hooks_of,
 )
 from normparam._torch.wrappers import is_fsdp, is_sharded, local
-from normparam.checkpoints.mean import is_blendable
+from normparam.linalg.estimate import power_sigmas, scale_factor
+from normparam.linalg.matrix import no_autocast, working_dtype
 from normparam.linalg.state import State
-from normparam.spectral.fold import applied, derived_names, layers_of, raw_tensors
+from normparam.spectral.derived import applied, derived_names, hooks_inputs, layers_of, raw_tensors
 from normparam.spectral.norm import Norm
 
-Policy = Literal["average", "copy", "keep"]
-POLICIES = ("average", "copy", "keep")
+_FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
 
 @dataclass
@@ -40,27 +39,56 @@ class Source:
     attribute: str
     table: dict[str, Any] | None
     """Where the layer keeps it; None if it is derived."""
-    is_parameter: bool
-    exact: bool
-    """A blend of two values would be meaningless."""
     aliases: list[str] = field(default_factory=list)
 
-    def raw(self) -> Tensor:
-        """The live tensor, or the first that it is derived from."""
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases]
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.raw(), nn.Parameter) or self.attribute in parameters_of(self.layer)
+
+    def is_there(self) -> bool:
+        """Whether the layer still has the tensor, in the same way."""
         if self.table is None:
-            return raw_tensors(self.layer, self.attribute)[0]
-        tensor: Tensor = self.table[self.attribute]
-        return tensor
+            return self.attribute in derived_names(self.layer)
+        return self.table.get(self.attribute) is not None
+
+    def raws(self) -> list[Tensor]:
+        """The live tensor, or those that it is derived from."""
+        if self.table is None:
+            return raw_tensors(self.layer, self.attribute)
+        return [self.table[self.attribute]]
+
+    def raw(self) -> Tensor:
+        return self.raws()[0]
 
     def shaped(self) -> Tensor:
         """A tensor with the value's shape and placement, at no cost where there is one."""
-        if self.table is None and len(raw_tensors(self.layer, self.attribute)) > 1:
-            return self.value()
-        return self.raw()
+        plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
+        reshapes = plist is not None and plist.unsafe and not is_sharded(self.raw())
+        return self.value() if reshapes or len(self.raws()) > 1 else self.raw()
 
     def value(self) -> Tensor:
         """What the layer applies, detached."""
         return applied(self.layer, self.attribute) if self.table is None else self.raw().detach()
+
+    def norm(self) -> Norm | None:
+        """The spectral norm, if the value is just the raw tensor times its `factor`."""
+        plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
+        member = None if plist is None else lone_member(plist)
+        return member if isinstance(member, Norm) and type(member).forward is Norm.forward else None
+
+    def mask(self) -> Tensor | None:
+        """The mask of `torch.ao.pruning`'s parametrization, if that comes last."""
+        plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
+        last: Any = None if plist is None else members_of(plist)[-1]
+        return last.mask if type(last).__name__ == "FakeSparsity" else None
+
+
+def is_zero_or_one(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
 
 
 class Live(NamedTuple):
@@ -75,12 +103,22 @@ def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, dict[str
     hidden.append(EXTRA_STATE_KEY)
     if folded:
         yield from ((name, None) for name in derived_names(layer))
-        hooks = stock_norms.hooks_of(layer).values()
-        hidden += [raw for hook in hooks for raw in stock_norms.hook_tensors(hook)]
+        hidden += hooks_inputs(layer)
     for table in (parameters_of(layer), buffers_of(layer)):
         for name, tensor in table.items():
             if tensor is not None and name not in hidden and is_saved(layer, name):
                 yield name, table
+
+
+def _check_has_values(source: Source) -> None:
+    raw = source.raw()
+    if hasattr(raw, "ds_id"):
+        raise ValueError(
+            f"{source.name} is partitioned by DeepSpeed ZeRO-3, which leaves no values in the "
+            "model. Use ZeRO stage 2 or FSDP2, or average checkpoints with `normparam average`."
+        )
+    if is_lazy(raw):
+        raise ValueError(f"{source.name} has no values yet. Run the model once before averaging.")
 
 
 class Inventory:
@@ -91,26 +129,14 @@ class Inventory:
         self._ties: list[tuple[dict[str, Any], str, Source]] = []
         for path, layer in layers_of(model, repeats=True, insides=not folded):
             for attribute, table in _own_tensors(layer, folded):
-                source = Source(join(path, attribute), layer, attribute, table, False, False)
-                raw = source.raw()
-                if is_lazy(raw) or raw.is_meta:
-                    raise ValueError(
-                        f"{source.name} has no values yet. Initialise the model (run a lazy one "
-                        "once; materialise a meta one) before averaging it."
-                    )
-                source.is_parameter = isinstance(raw, nn.Parameter) or attribute in parameters_of(
-                    layer
-                )
-                marked = attribute in getattr(layer, "never_average", ())
-                source.exact = marked or not is_blendable(raw)
-                first = found.setdefault(
-                    (id(layer), attribute) if table is None else id(raw), source
-                )
-                if first is not source:
+                source = Source(join(path, attribute), layer, attribute, table)
+                _check_has_values(source)
+                key = (id(layer), attribute) if table is None else id(source.raw())
+                if (first := found.setdefault(key, source)) is not source:
                     first.aliases.append(source.name)
                     if table is not None:
                         self._ties.append((table, attribute, first))
-        self.arrange(list(found.values()))
+        self.sources = list(found.values())
         modules = list(model.modules())
         self.fsdp: list[Any] = [module for module in modules if is_fsdp(module)]
         self.sharded = any(is_sharded(source.raw()) for source in self.sources)
@@ -122,67 +148,77 @@ class Inventory:
         ]
         self._sizes = list(map(len, self._tables))
         self._weights = [parameters_of(module) for module in modules if parameters_of(module)]
-        self._identities = self._parameter_ids()
+        self._slots = [
+            (buffers_of(module), name)
+            for module in modules
+            for name in buffers_of(module)
+            if is_saved(module, name) and not isinstance(module, Norm)
+        ]
+        self._kinds = self._look()
 
-    def _parameter_ids(self) -> list[int]:
-        return [id(parameter) for table in self._weights for parameter in table.values()]
-
-    def arrange(self, sources: list[Source]) -> None:
-        """Set the order in which the sources are read."""
-        self.sources = sources
-        self._derived = [(at, source) for at, source in enumerate(sources) if source.table is None]
-        self._slots = [(source.table or {}, source.attribute) for source in sources]
+    def _look(self) -> tuple[list[Any], ...]:
+        weights = [parameter for table in self._weights for parameter in table.values()]
+        tensors = weights + [table.get(name) for table, name in self._slots]
+        kinds = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+        layouts = [t.stride() for t in weights if t is not None and t.ndim > 3]
+        return list(map(id, weights)), kinds, layouts
 
     def is_current(self) -> bool:
-        """Whether the model still has the layers, tensors and ties that it had."""
+        """Whether the model still has the layers, ties, shapes, dtypes and devices that it had."""
         return (
             self._families == self._children
             and list(map(len, self._tables)) == self._sizes
-            and self._parameter_ids() == self._identities
+            and self._look() == self._kinds
             and all(table.get(name) is first.raw() for table, name, first in self._ties)
         )
 
-    def read(self) -> Live:
-        """The live values. Call it without gradients."""
-        tensors: list[Any] = [table.get(name) for table, name in self._slots]
-        factors = {}
-        for at, source in self._derived:
-            plist = lists_of(source.layer).get(source.attribute)
-            member = None if plist is None else lone_member(plist)
-            if isinstance(member, Norm) and type(member).forward is Norm.forward:
-                # The raw weight and a scalar, so that no normalized copy is made.
-                tensors[at] = source.raw().detach()
-                factors[at] = member.factor(tensors[at])
+    def reshard(self) -> None:
+        reshard(self.fsdp)
+
+    def read(self, sources: Sequence[Source]) -> Live:
+        """The live values of some of the sources. Call it without gradients."""
+        tensors: list[Any] = [None if s.table is None else s.table[s.attribute] for s in sources]
+        norms = {}
+        for at in [at for at, tensor in enumerate(tensors) if tensor is None]:
+            source = sources[at]
+            if (member := source.norm()) is not None:
+                # The raw weight and a scalar, so that no normalized copy is kept.
+                tensors[at], norms[at] = source.raw().detach(), member
             else:
                 tensors[at] = source.value()
+        factors = _factors(norms, tensors)
         return Live([local(t) for t in tensors] if self.sharded else tensors, factors)
 
 
-def reshard(modules: list[Any]) -> None:
+def _factors(norms: dict[int, Norm], weights: list[Tensor]) -> dict[int, Tensor]:
+    """Each norm's `factor`, which is not finite if its weight is not."""
+    factors = {}
+    groups: dict[object, list[int]] = {}
+    for at, norm in norms.items():
+        weight = weights[at]
+        usual = norm.tracks and norm.moderate and not norm.spec.conv and not is_sharded(weight)
+        usual = usual and (norm.vectors.dtype, norm.vectors.device) == (
+            working_dtype(weight.dtype),
+            weight.device,
+        )
+        kind = (weight.dtype, weight.device, norm.spec.clip, norm.target.dtype)
+        groups.setdefault(kind if usual and weight.numel() else at, []).append(at)
+    for group in groups.values():
+        own, tensors = [norms[at] for at in group], [weights[at] for at in group]
+        if len(group) <= _FEW:
+            factors.update({at: norms[at].factor(weights[at]) for at in group})
+            continue
+        with no_autocast(tensors[0].device):
+            sigma = power_sigmas(tensors, [n.spec.dim for n in own], [n.vectors for n in own])
+        targets, corrections = (
+            torch.cat(each) for each in zip(*((n.target, n.correction) for n in own), strict=True)
+        )
+        found = scale_factor(sigma, targets.abs(), corrections, own[0].spec.clip)
+        factors.update(zip(group, found.split(1), strict=True))
+    return factors
+
+
+def reshard(modules: Sequence[Any]) -> None:
     """Put FSDP2 modules back to their shards: a forward with no backward leaves some gathered."""
     for module in modules:
         module.reshard()
-
-
-def policies_for(sources: list[Source], buffers: Policy | Mapping[str, Policy]) -> list[Policy]:
-    """Each source's policy, or an error if `buffers` is not understood or names nothing."""
-    rules = dict(buffers) if isinstance(buffers, Mapping) else {"*": buffers}
-    named = [[s.name, *s.aliases] if not s.is_parameter else [] for s in sources]
-    for pattern, policy in rules.items():
-        if policy not in POLICIES:
-            raise ValueError(
-                f'buffers has {policy!r}. Pass "average", "copy" or "keep", or a dict from name '
-                "patterns to those."
-            )
-        every = [name for names in named for name in names]
-        if pattern != "*" and not any(fnmatchcase(name, pattern) for name in every):
-            raise ValueError(
-                f"buffers has the pattern {pattern!r}, which matches no buffer. "
-                f"Use names from: {', '.join(every[:8]) or 'none, as the model has no buffer'}."
-            )
-    chosen: list[Policy] = []
-    for source, names in zip(sources, named, strict=True):
-        hits = (p for pattern, p in rules.items() if any(fnmatchcase(n, pattern) for n in names))
-        policy = next(hits, "average")
-        chosen.append("copy" if source.exact and policy == "average" else policy)
-    return chosen

@@ -1,194 +1,208 @@
-"""The stack: every average of every tensor, a row per schedule, updated in place."""
+"""Moving every average towards the live model, in place and in few kernels."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from normparam._torch.fused import lerp_unless
 from normparam._torch.runtime import foreach_copy_
-from normparam.averaging.sources import Live, Policy
-from normparam.checkpoints.mean import is_blendable
+from normparam.averaging.clock import Tick
+from normparam.averaging.records import Record
+from normparam.averaging.rounding import lerp_stochastically
+from normparam.averaging.sources import Live
 from normparam.linalg.matrix import working_dtype
 
 _SMALL = 2**14  # tensors up to this size are packed, since a call costs more than their arithmetic
-_CHUNK = 2**19  # the most entries that a temporary holds
+_PIECE = 2**23  # the most entries that a temporary holds
+_BATCH = 2**20  # temporaries are blended once they hold this many, while they are still in cache
 
 
-class _Holder(nn.Module):
-    """One tensor as a module, which is what `stack_module_state` takes."""
-
-    def __init__(self, value: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("value", value)
+def _flat(tensor: Tensor) -> Tensor:
+    """A dense tensor in the order of its memory."""
+    return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def stacked(values: Sequence[Tensor]) -> Tensor:
-    """One tensor of several models, with a leading axis for the model."""
-    result: Tensor = torch.func.stack_module_state([_Holder(v) for v in values])[1]["value"]
-    return result
+class _Pair(NamedTuple):
+    """A run of entries in every row, and the live values for it. All are flat."""
+
+    rows: Sequence[Tensor]
+    value: Tensor
 
 
-def storage_dtype(tensor: Tensor) -> torch.dtype:
-    return working_dtype(tensor.dtype) if is_blendable(tensor) else tensor.dtype
-
-
-def scaled(live: Live, at: int) -> Tensor:
-    """One live tensor as its layer applies it, in at least float32."""
-    value = live.tensors[at].to(storage_dtype(live.tensors[at]))
-    return value * live.factors[at] if at in live.factors else value
-
-
-@dataclass
-class _Pack:
+class _Pack(NamedTuple):
     """Small tensors side by side, so that one call serves them all."""
 
     members: list[int]
-    rows: tuple[Tensor, ...]
-    scratch: Tensor
+    pair: _Pair
     slots: list[Tensor]
-    """Each member's part of the scratch."""
-
-
-def _chunks(rows: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching pieces of a stacked tensor and a live one, of at most about `_CHUNK` entries."""
-    if value.numel() <= _CHUNK:
-        yield rows, value
-    elif len(value) == 1:
-        yield from _chunks(rows[:, 0], value[0])
-    else:
-        step = max(1, _CHUNK // value[0].numel())
-        for pieces in zip(rows.split(step, 1), value.split(step), strict=True):
-            yield from _chunks(*pieces)
-
-
-def _blend(row: Tensor, value: Tensor, share: float, allowed: Tensor | None) -> None:
-    # `lerp` leaves an unchanged entry exactly as it is, and never rounds beta itself.
-    row.lerp_(value if allowed is None else torch.where(allowed.to(row.device), value, row), share)
+    """Each member's part of the pair's value."""
 
 
 class Stack:
-    """`rows[i]` holds source i with a leading axis: `count` long, or 1 where all would be equal."""
+    """Lays the records' rows out as the live tensors are, and blends them."""
 
-    def __init__(self, rows: list[Tensor], policies: list[Policy], count: int) -> None:
-        self.rows, self.policies, self.count = rows, policies, count
-        self.unguarded: set[int] = set()
-        self._pack()
-
-    @classmethod
-    def of(
-        cls,
-        live: Live,
-        policies: list[Policy],
-        frozen: list[bool],
-        count: int,
-        device: torch.device | None,
-    ) -> Stack:
-        rows = []
-        for at, is_frozen in enumerate(frozen):
-            value = scaled(live, at).to(device or live.tensors[at].device).contiguous()
-            if policies[at] == "average":
-                value = value.nan_to_num(0.0, 0.0, 0.0)  # or it could never be blended away
-            rows.append(stacked([value] * (1 if is_frozen or policies[at] != "average" else count)))
-        return cls(rows, policies, count)
-
-    def _pack(self) -> None:
+    def __init__(self, records: Sequence[Record], count: int) -> None:
+        self.records, self._count = records, count
+        self.frozen: list[int] = []
+        """Weights that are stored once for several schedules, for as long as they do not move."""
+        self._packs: list[_Pack] = []
+        self._large: dict[int, Sequence[Tensor]] = {}
         groups: dict[object, list[int]] = {}
-        self._large, self._frozen, self._copied = [], [], []
-        for at, (rows, policy) in enumerate(zip(self.rows, self.policies, strict=True)):
-            if policy == "copy":
-                self._copied.append(at)
-            elif policy == "average" and len(rows) < self.count:
-                self._frozen.append(at)
-            elif policy == "average" and rows[0].numel() <= _SMALL:
-                groups.setdefault((rows.device, rows.dtype), []).append(at)
-            elif policy == "average":
-                self._large.append(at)
-        self._packs = []
-        self._slot_of: dict[int, Tensor] = {}
-        for members in groups.values():
-            shapes = [self.rows[at].shape for at in members]
-            sizes = [self.rows[at][0].numel() for at in members]
-            data = torch.cat([self.rows[at][..., None].flatten(1) for at in members], 1)
-            scratch = torch.empty_like(data[0])
-            slots = []
-            for at, shape, part, slot in zip(
-                members, shapes, data.split(sizes, 1), scratch.split(sizes), strict=True
-            ):
-                self.rows[at] = part.view(shape)
-                slots.append(slot.view(shape[1:]))
-            self._slot_of.update(zip(members, slots, strict=True))
-            self._packs.append(_Pack(members, data.unbind(), scratch, slots))
-
-    def stored(self, at: int) -> Tensor:
-        """One source's rows with memory of their own. Serializers mishandle a view of a pack."""
-        rows = self.rows[at]
-        return rows.clone(memory_format=torch.contiguous_format) if at in self._slot_of else rows
-
-    def replace(self, changes: dict[int, Tensor]) -> None:
-        """Overwrite some sources' rows, in place unless their number, dtype or device changes."""
-        repack = False
-        for at, new in changes.items():
-            old = self.rows[at]
-            if len(new) <= len(old) and (new.dtype, new.device) == (old.dtype, old.device):
-                old.copy_(new)
+        for at, record in enumerate(records):
+            rows: Any = record.rows
+            if record.treatment == "keep" or not rows.numel():
+                continue
+            if record.treatment == "average" and len(rows) < count:
+                self.frozen.append(at)
+            elif rows[0].numel() > _SMALL:
+                self._large[at] = self._lay_out([at]).unbind()
             else:
-                size = (max(len(new), len(old)), *new.shape[1:])
-                self.rows[at] = new.expand(size).clone(memory_format=torch.contiguous_format)
-                repack = True
-        if repack:
-            self._pack()
+                kind = record.treatment, record.guarded, len(rows), rows.dtype, rows.device
+                groups.setdefault((*kind, *record.kind[1:3]), []).append(at)
+        for members in groups.values():
+            members.sort(key=lambda at: records[at].name)
+            data = self._lay_out(members)
+            dtype = working_dtype(data.dtype) if self._blends(members[0]) else data.dtype
+            scratch = torch.empty_like(data[0], dtype=dtype)
+            slots = [part[0] for part in self._parts(scratch[None], members)]
+            self._packs.append(_Pack(members, _Pair(data.unbind(), scratch), slots))
+        self._slots = {at: s for p in self._packs for at, s in zip(p.members, p.slots, strict=True)}
 
-    def thawed(self, live: Live) -> list[bool]:
-        """For each weight that is stored once as frozen, whether it has changed after all."""
-        return [
-            not torch.equal(self.rows[at][0], scaled(live, at).to(self.rows[at].device))
-            for at in self._frozen
-        ]
+    def _blends(self, at: int) -> bool:
+        return self.records[at].treatment == "average"
 
-    def widen(self, thawed: Sequence[bool]) -> None:
-        """Give each thawed weight a row per schedule."""
-        moved = [at for at, is_thawed in zip(self._frozen, thawed, strict=True) if is_thawed]
-        self.replace(
-            {at: self.rows[at].expand(self.count, *self.rows[at].shape[1:]) for at in moved}
-        )
+    def _parts(self, data: Tensor, members: Sequence[int]) -> Iterator[Tensor]:
+        kinds = [self.records[at].kind for at in members]
+        parts = data.split([kind.shape.numel() for kind in kinds], 1)
+        for kind, part in zip(kinds, parts, strict=True):
+            yield part.as_strided((len(data), *kind.shape), (data.shape[1], *kind.strides))
+
+    def _lay_out(self, members: Sequence[int]) -> Tensor:
+        """Move these records' rows into one matrix, with a row for each schedule."""
+        records = [self.records[at] for at in members]
+        first: Any = records[0].rows
+        size = sum(record.kind.shape.numel() for record in records)
+        fits = first[0].stride() == records[0].kind.strides and first.stride(0) == size
+        if len(members) == 1 and fits:
+            return first.as_strided((len(first), size), (size, 1))  # type: ignore[no-any-return]
+        data: Tensor = first.new_empty(len(first), size)
+        for record, part in zip(records, self._parts(data, members), strict=True):
+            record.rows = part.copy_(record.rows)  # type: ignore[arg-type]
+        return data
 
     def stage(self, live: Live) -> list[Tensor]:
-        """Gather the small tensors for `blend`, and return all that it would read."""
+        """Gather the small tensors for `blend`. Returns what must be finite for it to go ahead."""
         for pack in self._packs:
             foreach_copy_(pack.slots, [live.tensors[at] for at in pack.members])
-        scalars = []
+        checked = [p.pair.value for p in self._packs if self.records[p.members[0]].guarded]
+        factors: dict[object, list[Tensor]] = {}
         for at, factor in live.factors.items():
-            if at in self._slot_of:
-                slot = self._slot_of[at]
-                slot.mul_(factor.to(slot.device))
+            if at in self._slots:
+                self._slots[at].mul_(factor.to(self._slots[at].device))
             else:
-                scalars.append(factor)
-        rest = self._large + self._frozen + [at for at in self._copied if at not in self.unguarded]
-        return [pack.scratch for pack in self._packs] + [live.tensors[at] for at in rest] + scalars
+                factors.setdefault(factor.device, []).append(factor)
+        rest = [at for at in (*self._large, *self.frozen) if at not in live.factors]
+        checked += [self._in_order(at, live) for at in rest if self.records[at].guarded]
+        return checked + [torch.cat(group) for group in factors.values()]
 
-    def blend(self, live: Live, shares: Sequence[float], allowed: Tensor | None) -> None:
-        """Move each row towards the staged live values by its share, if `allowed` holds."""
+    def _in_order(self, at: int, live: Live) -> Tensor:
+        """The live tensor, flat and in the order of its rows."""
+        tensor, kind = live.tensors[at].data, self.records[at].kind
+        if tensor.stride() != kind.strides:
+            tensor = tensor.new_empty_strided(kind.shape, kind.strides).copy_(tensor)
+        return _flat(tensor)
+
+    def thawed(self, live: Live) -> list[bool]:
+        """For each frozen weight, whether it has changed after all. Waits for the device."""
+        found = []
+        for at in self.frozen:
+            rows: Any = self.records[at].rows
+            value = live.tensors[at] * live.factors[at] if at in live.factors else live.tensors[at]
+            found.append(not torch.equal(rows[0], value.to(rows)))
+        return found
+
+    def blend(self, live: Live, tick: Tick) -> None:
+        """Move each row towards the staged live values by its share, unless the tick is blocked."""
+        batch = _Batch(tick)
         for pack in self._packs:
-            for row, share in zip(pack.rows, shares, strict=True):
-                _blend(row, pack.scratch, share, allowed)
-        for at in self._large:
-            rows, value, factor = self.rows[at], live.tensors[at], live.factors.get(at)
-            direct = factor is None and (value.dtype, value.device) == (rows.dtype, rows.device)
-            if direct and allowed is None and self.count == 1:
-                rows.lerp_(value, shares[0])
-                continue
-            # In pieces: each is widened and scaled once, and stays in cache for every row.
-            for pieces, piece in _chunks(rows, value):
-                if not direct:
-                    piece = piece.to(rows.dtype)
-                    piece = (piece if factor is None else piece * factor).to(rows)
-                for row, share in zip(pieces.unbind(), shares, strict=True):
-                    _blend(row, piece, share, allowed)
-        for at in self._copied:
-            rows, value = self.rows[at], scaled(live, at)
-            if allowed is not None:
-                value = torch.where(allowed.to(rows.device), value.to(rows.device), rows)
-            rows.copy_(value)
+            (batch.blend if self._blends(pack.members[0]) else batch.copy)(pack.pair)
+        for at, rows in self._large.items():
+            value, factor = self._in_order(at, live), live.factors.get(at)
+            if not self._blends(at):
+                batch.copy(_Pair(rows, (value if factor is None else value * factor).to(rows[0])))
+            elif factor is None and (value.dtype, value.device) == (rows[0].dtype, rows[0].device):
+                batch.blend(_Pair(rows, value), len(value) * (self._count > 1))
+            else:
+                for start in range(0, len(value), _PIECE):
+                    span = slice(start, start + _PIECE)
+                    batch.convert(_Pair([row[span] for row in rows], value[span]), factor)
+        batch.flush()
+
+
+class _Batch:
+    """Pairs that wait to be blended together."""
+
+    def __init__(self, tick: Tick) -> None:
+        self._tick, self._size = tick, 0
+        self._pairs: dict[object, list[_Pair]] = {}
+        self._copies: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+        self._allowed = functools.cache(lambda device: tick.blocked.to(device) == 0)  # type: ignore[union-attr]
+
+    def _store(self, row: Tensor, value: Tensor) -> None:
+        if self._tick.blocked is None:
+            row.copy_(value)
+        else:
+            torch.where(self._allowed(row.device), value, row, out=row)
+
+    def copy(self, pair: _Pair) -> None:
+        for row in pair.rows:
+            self._store(row, pair.value)
+
+    def convert(self, pair: _Pair, factor: Tensor | None) -> None:
+        """`blend` a value that must first be scaled, widened or moved."""
+        row, value = pair.rows[0], pair.value
+        dtype = working_dtype(row.dtype)
+        if factor is None:
+            new = torch.empty_like(row, dtype=dtype)
+            targets, sources = self._copies.setdefault((value.dtype, dtype, row.device), ([], []))
+            targets.append(new)
+            sources.append(value)
+        else:
+            new = (value * factor).to(row.device, dtype)
+        self.blend(_Pair(pair.rows, new), len(new))
+
+    def blend(self, pair: _Pair, size: int = 0) -> None:
+        self._pairs.setdefault((pair.rows[0].dtype, pair.rows[0].device), []).append(pair)
+        self._size += size
+        if self._size >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        for targets, sources in self._copies.values():
+            foreach_copy_(targets, sources)
+        for pairs in self._pairs.values():
+            for index, share in enumerate(self._tick.shares):
+                self._lerp([pair.rows[index] for pair in pairs], [p.value for p in pairs], share)
+        self._pairs, self._copies, self._size = {}, {}, 0
+
+    def _lerp(self, rows: list[Tensor], values: list[Tensor], share: Any) -> None:
+        number, _, blocked = self._tick
+        device = rows[0].device
+        share = share.to(device) if isinstance(share, Tensor) else share
+        if rows[0].dtype == torch.bfloat16:
+            for row, value in zip(rows, values, strict=True):
+                for pieces in zip(row.split(_PIECE), value.split(_PIECE), strict=True):
+                    self._store(pieces[0], lerp_stochastically(*pieces, share, number))
+        elif not isinstance(share, Tensor) and share >= 0.5:
+            # From the nearer end, so that a share of 1 is an exact copy.
+            for row, value in zip(rows, values, strict=True):
+                self._store(row, value if share == 1 else row.lerp(value, share))
+        else:
+            if rows[0].is_complex():
+                rows, values = ([torch.view_as_real(t) for t in each] for each in (rows, values))
+            lerp_unless(rows, values, share, None if blocked is None else blocked.to(device))

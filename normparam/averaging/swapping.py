@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from normparam._torch import stock_norms
-from normparam._torch.lists import lists_of, members_of, with_members
-from normparam._torch.modules import Hooked, buffers_of
-from normparam._torch.wrappers import is_sharded, local, whole
-from normparam.averaging.mirrors import solve_afresh
-from normparam.averaging.sources import Source, reshard
+from normparam._torch.modules import buffers_of
+from normparam._torch.wrappers import is_sharded, local
+from normparam.averaging import imposing
+from normparam.averaging.companions import Companions, caches_of
 from normparam.averaging.tracker import Tracker
-from normparam.checkpoints.reading import gains
-from normparam.linalg.matrix import on_host
-from normparam.spectral.base import ours_in
-from normparam.spectral.fold import raw_tensors
-from normparam.spectral.norm import Norm
-from normparam.spectral.raw import Constant, Passthrough
-
-
-class _Unsaveable(Passthrough, Hooked):
-    """Marks a bypassed list, whose keys would not describe the weight that it applies."""
-
-    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
-        raise RuntimeError(
-            "A model with normalized layers cannot be saved inside swapped(). Save "
-            "averaged_state_dict() for the average, or state_dict() after the block."
-        )
+from normparam.spectral.derived import layers_of, rerun_hooks, solve_afresh
+from normparam.spectral.fold import attributes_of
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -41,104 +26,112 @@ def _memory(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _preserved(tensor: Tensor, device: torch.device | None) -> Iterator[None]:
-    backup = _memory(tensor).to(device or tensor.device, copy=True)
+def preserved(tracker: Tracker, parameters: list[Tensor]) -> Iterator[None]:
+    """Restore these parameters of the live model, and all its buffers, exactly and in place."""
+    modules = list(tracker.model.modules())
+    tables = [(buffers_of(module), dict(buffers_of(module))) for module in modules]
+    tensors = {id(t): t for t in (*parameters, *tracker.model.buffers()) if not t.is_meta}
+    memories = [(tensor, _memory(tensor)) for tensor in tensors.values()]
+    backups = [m.to(tracker.options.device or m.device, copy=True) for _, m in memories]
+    # A cache's bookkeeping, such as its length, goes back with it.
+    tables += [(vars(layer), attributes_of(layer)) for layer in modules if caches_of(layer)]
     try:
         yield
     finally:
-        _memory(tensor).copy_(backup)
-
-
-def _bypass(source: Source, value: Tensor, shared: bool) -> contextlib.AbstractContextManager[None]:
-    plist = lists_of(source.layer).get(source.attribute)
-    if plist is None:
-        hook = stock_norms.hooks_of(source.layer)[source.attribute]
-        return stock_norms.hook_bypassed(source.layer, hook, whole(value).clone())
-    return with_members(
-        plist, [_Unsaveable()] if shared else [Constant(whole(value)), _Unsaveable()]
-    )
+        # Autocast and FSDP2 each hold copies of the weights that are about to change.
+        tracker.inventory.reshard()
+        for (tensor, memory), backup in zip(memories, backups, strict=True):
+            memory.copy_(backup)
+            if not is_sharded(tensor):
+                tensor.data = memory  # `right_inverse` gives a parameter new memory
+        for table, before in tables:
+            table.update(before)
+        for layer in modules:
+            rerun_hooks(layer)
+        torch.clear_autocast_cache()
 
 
 @contextlib.contextmanager
-def swapped(tracker: Tracker, model: nn.Module, index: int) -> Iterator[None]:
-    """Make `model` apply one average, then restore its weights and buffers exactly."""
-    tracker.require_live()
-    rows = tracker.rows(model)
-    sources, device = tracker.inventory.sources, tracker.options.device
+def _overridden(tracker: Tracker, index: int) -> Iterator[None]:
+    layers = dict(layers_of(tracker.model, insides=True))
     with contextlib.ExitStack() as undo:
-        # Autocast and FSDP2 each hold copies of the weights that are about to change.
-        undo.callback(torch.clear_autocast_cache)
-        for module in model.modules():
-            undo.callback(buffers_of(module).update, dict(buffers_of(module)))
-        for buffer in model.buffers():
-            undo.enter_context(_preserved(buffer, device))
-        users = [id(source.raw()) for source in sources] if tracker.inventory.sharded else []
-        for at, source in enumerate(sources):
-            raw, value = source.raw(), rows[at][index % len(rows[at])]
-            # A sharded weight carries its own average, so that nothing is gathered.
-            in_place = source.table is not None or (
-                is_sharded(raw)
-                and len(raw_tensors(source.layer, source.attribute)) == 1
-                and users.count(id(raw)) == 1
-            )
-            if in_place:
-                if source.is_parameter:
-                    undo.enter_context(_preserved(raw, device))
-                _memory(raw).copy_(value)
-            if source.table is None:
-                value = tracker.placed(at, value.to(raw.device, raw.dtype))
-                undo.enter_context(_bypass(source, value, in_place))
-        if not tracker.options.folded:
-            solve_afresh(list(model.modules()))
-        torch.clear_autocast_cache()
-        undo.callback(reshard, tracker.inventory.fsdp)
-        undo.callback(setattr, tracker, "lent", False)
-        tracker.lent = True
+        for (path, name), value in tracker.attributes[index].items():
+            table = vars(layers[path]) if path in layers else {}
+            if name in table:
+                undo.callback(table.__setitem__, name, table[name])
+                table[name] = value
         yield
 
 
-def _assign_derived(source: Source, value: Tensor) -> None:
-    layer, name = source.layer, source.attribute
-    plist, raws = lists_of(layer).get(name), raw_tensors(layer, name)
-    if plist is not None and len(ours_in(plist)) == len(plist):
-        gain = gains([member.stored_action() for member in ours_in(plist)])
-        local(raws[0]).copy_(local(value) / gain)
-    elif plist is not None:
-        setattr(layer, name, value)
-    elif stock_norms.is_spectral(hook := stock_norms.hooks_of(layer)[name]):
-        raws[0].copy_(value)
-    else:
-        raws[0].copy_(torch.norm_except_dim(value, 2, hook.dim))
-        raws[1].copy_(value)
+@contextlib.contextmanager
+def swapped(tracker: Tracker, index: int) -> Iterator[None]:
+    """Make the live model apply one average, then restore its weights and buffers exactly."""
+    tracker.require_free()
+    tracker.follow()
+    users = collections.Counter(id(record.identity) for record in tracker.records)
+    values = {
+        record: tracker.value(record, index, cast=False)
+        for record in (tracker.records if tracker.started else ())
+        if record.rows is not None
+        or (record.source.table is None and users[id(record.identity)] > 1)
+    }
+    parameters = [p for record in values for p in imposing.parameters_behind(record.source)]
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(tracker.blocking("swapped()"))
+        undo.enter_context(preserved(tracker, parameters))
+        undo.enter_context(_overridden(tracker, index))
+        with torch.no_grad():
+            for record, value in values.items():
+                source, alone = record.source, users[id(record.identity)] == 1
+                # A sharded weight carries its own average, so that nothing is gathered.
+                carries = record.sharded is not None and alone and len(source.raws()) == 1
+                if source.table is not None or carries:
+                    _memory(source.raw()).copy_(value)
+                if source.table is None:
+                    value = record.placed(value.to(record.kind.device, record.kind.dtype))
+                    if alone and record.sharded is None:
+                        imposing.impose_in_place(source, value)  # for a CUDA graph's replay
+                    undo.enter_context(imposing.bypassed(source, None if carries else value))
+            if not tracker.options.folded:
+                solve_afresh(list(tracker.model.modules()))
+            for layer in tracker.model.modules():
+                rerun_hooks(layer)
+        torch.clear_autocast_cache()
+        yield
 
 
-def make_live(tracker: Tracker, model: nn.Module, index: int) -> None:
-    """Overwrite the live model with one average, so that training goes on from it."""
-    tracker.require_live()
-    if not tracker.clock.started:
-        return
-    sources = tracker.inventory.sources
-    for source in sources:
-        plist = lists_of(source.layer).get(source.attribute) if source.table is None else None
-        for member in [] if plist is None else members_of(plist):
-            if not hasattr(member, "right_inverse"):
-                raise TypeError(
-                    f"{source.name} is parametrized by {type(member).__name__}, which has no "
-                    "right_inverse, so the average cannot be assigned to it. Add one, or build "
-                    "the ModelAverage with remove_wn_wrapper=False."
-                )
-    values = [tracker.placed(at, value) for at, value in enumerate(tracker.row(model, index))]
-    pairs = list(zip(tracker.inventory.sources, values, strict=True))
-    derived = [(source, value) for source, value in pairs if source.table is None]
+def make_live(tracker: Tracker, index: int, retarget: bool = False) -> list[str]:
+    """Overwrite the live model with one average. Returns the weights that it cannot reproduce.
+
+    With `retarget`, a certified norm's target gives way to the average's bound.
+    """
+    records = tracker.stored if tracker.started else []
+    derived = [record for record in records if record.source.table is None]
+    for record in derived:
+        imposing.check_assignable(record.source)
     with torch.no_grad():
-        for source, value in derived:
-            _assign_derived(source, value)
+        values = {record: record.placed(tracker.value(record, index)) for record in derived}
+        for record, value in values.items():
+            imposing.assign(record.source, value)
         # Plain tensors go last: where one is also a derived weight's raw tensor, it wins.
-        for source, value in pairs:
-            if source.table is not None:
-                local(source.raw()).copy_(local(value))
-        solve_afresh(list(model.modules()))
-        changed = [source.name for source, value in derived if not _reproduce(source, value)]
+        for record in records:
+            if record.source.table is not None:
+                local(record.source.raw()).copy_(tracker.value(record, index, cast=False))
+        if records:
+            solve_afresh(list(tracker.model.modules()))
+        for record in derived:
+            imposing.cancel_norms(record.source, retarget)
+        for layer in tracker.model.modules():
+            rerun_hooks(layer)
+        return [r.name for r, value in values.items() if not imposing.applies(r.source, value)]
+
+
+def copy_to_model(tracker: Tracker, index: int) -> None:
+    """`make_live` for good, so that training goes on from the average."""
+    tracker.require_free()
+    tracker.follow()
+    changed = make_live(tracker, index)
+    Companions.override(tracker.attributes[index], dict(layers_of(tracker.model, insides=True)))
     if changed:
         warnings.warn(
             f"{changed[0]} (one of {len(changed)}) differs from its average, because its "
@@ -148,14 +141,31 @@ def make_live(tracker: Tracker, model: nn.Module, index: int) -> None:
         )
 
 
-def _reproduce(source: Source, value: Tensor) -> bool:
-    """Whether the layer applies `value`, after holding its norm where one of ours can."""
-    plist = lists_of(source.layer).get(source.attribute)
-    if plist is not None and len(ours_in(plist)) == len(plist):
-        for member in ours_in(plist):
-            weight = member.current_input() if isinstance(member, Norm) and member.tracks else None
-            if isinstance(member, Norm) and weight is not None:
-                member.hold(weight, 1.0)  # an average lies inside the target, not on it
-    got, wanted = on_host(whole(source.value())), on_host(whole(value))
-    tolerance = max(1e-4, 2 * torch.finfo(value.dtype).eps)
-    return bool((got - wanted).norm() <= tolerance * wanted.norm())
+@contextlib.contextmanager
+def borrowed(tracker: Tracker) -> Iterator[None]:
+    """The live model may be overwritten in any way inside the block, and is restored after it."""
+    tracker.require_free()
+    tracker.follow()
+    parameters = [p for record in tracker.stored for p in imposing.parameters_behind(record.source)]
+    with tracker.blocking("averaged_state_dict()"), preserved(tracker, parameters):
+        yield
+
+
+@contextlib.contextmanager
+def as_live(tracker: Tracker, index: int) -> Iterator[None]:
+    """Inside the block the live model's own state dict gives one average's outputs."""
+    with borrowed(tracker):
+        if changed := make_live(tracker, index, retarget=True):
+            raise ValueError(
+                f"{changed[0]} cannot take its average in the live layout, because its "
+                "parametrization or a tie cannot produce that weight. Load the plain layout into "
+                "normparam.fold(model), or average with remove_wn_wrapper=False."
+            )
+        yield
+
+
+def cloned(state: dict[str, Any]) -> dict[str, Any]:
+    """A state dict with memory of its own. Its metadata is kept, for torch's version checks."""
+    for key, value in state.items():
+        state[key] = value.clone() if isinstance(value, Tensor) else value
+    return state

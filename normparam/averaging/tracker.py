@@ -1,296 +1,284 @@
-"""Keeping a stack in step with a live model: the clock, the schedules and the guard."""
+"""The averages of one live model. Only this class changes them, their clock or their settings."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.wrappers import from_local, is_fsdp, local
-from normparam.averaging import guard
-from normparam.averaging.schedules import Schedule, check_beta
-from normparam.averaging.sources import Inventory, Live, Policy, Source, policies_for, reshard
-from normparam.averaging.stack import Stack, scaled, storage_dtype
-from normparam.checkpoints.mean import first_difference, is_blendable
+from normparam._torch.runtime import is_capturing
+from normparam._torch.wrappers import is_fsdp, local
+from normparam.averaging import guard, seeding
+from normparam.averaging.clock import Clock, DeviceClock, HostClock
+from normparam.averaging.options import Options
+from normparam.averaging.records import Record, reconcile
+from normparam.averaging.sources import Inventory, reshard
+from normparam.averaging.stack import Stack
+
+Attributes = dict[tuple[str, str], Any]
+"""Plain attributes in which an average differs from the live model, by layer path and name."""
 
 
-class Clock(NamedTuple):
-    """Host integers, so that an update never waits for a device."""
-
-    updates: int = 0
-    blended: int = 0
-    """The update at which the stack last changed."""
-    origin: int = 0
-    """The update at which the averages were last restarted."""
-    skipped: int = 0
-    started: int = 0
-    """Until this is 1, reading an average gives the live model."""
-
-
-class Options(NamedTuple):
-    schedules: Sequence[Schedule]
-    start_iteration: int
-    folded: bool
-    every: int
-    buffers: Policy | Mapping[str, Policy]
-    device: torch.device | None
-    check_finite: bool
-
-
-def _kinds(live: Live) -> list[Any]:
-    return [None if t is None else (t.shape, t.dtype, t.device) for t in live.tensors]
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Tracker:
-    """The averages of one live model."""
-
-    lent = False
-    """The live model is holding an average in place of its own weights."""
-
     def __init__(self, model: nn.Module, options: Options) -> None:
-        self.options = options
-        self._clock = Clock()
-        self._pending: tuple[guard.Verdict, Clock] | None = None
-        self.retyped = 0
-        """Goes up whenever the live model changes dtype or device."""
-        reshard([module for module in model.modules() if is_fsdp(module)])
-        self.inventory = Inventory(model, options.folded)
-        sources = self.inventory.sources
-        policies = policies_for(sources, options.buffers)
-        frozen = [source.is_parameter and not source.raw().requires_grad for source in sources]
-        with torch.inference_mode(False), torch.no_grad():
-            live = self.inventory.read()
-            # A constant with infinities in it, such as an attention mask, cannot be blended.
-            finite = [
-                source.raw().requires_grad or bool(guard.all_finite([tensor], tensor.device))
-                for source, tensor in zip(sources, live.tensors, strict=True)
-            ]
-            finite = guard.on_every_rank(torch.tensor(finite), self.inventory).tolist()
-            masks = {at for at, is_finite in enumerate(finite) if not is_finite}
-            policies = [
-                "copy" if at in masks and p != "keep" else p for at, p in enumerate(policies)
-            ]
-            self.stack = Stack.of(live, policies, frozen, len(options.schedules), options.device)
-        self.stack.unguarded = masks
-        self._kinds = _kinds(live)
-        self._names = [[source.name, *source.aliases] for source in sources]
+        self.model, self.options = model, options
+        self.records: list[Record] = []
+        self.attributes: list[Attributes] = [{} for _ in options.schedules]
+        self.generation = 0
+        """Goes up whenever the live model's tensors change in name, shape, dtype or device."""
+        self.is_resumed = False
+        self.lost: str | None = None
+        """Why the averages do not fit the live model, if they do not."""
+        self._block: str | None = None
+        self._clock: HostClock | DeviceClock = HostClock()
+        self._told, self._captured = 0, False
+        self._watch: seeding.Watch | None = None
+        self._reconcile(anew=True)
+
+    @property
+    def count(self) -> int:
+        return len(self.options.schedules)
+
+    @property
+    def stored(self) -> list[Record]:
+        return [record for record in self.records if record.rows is not None]
+
+    @property
+    def started(self) -> bool:
+        return self._clock.started
 
     @property
     def clock(self) -> Clock:
-        if self._pending is not None:
-            (verdict, before), self._pending = self._pending, None
-            self._judge(verdict.read(), before)
-        return self._clock
+        clock = self._clock.read()
+        if clock.skipped > self._told:
+            self._told = clock.skipped
+            guard.tell_skipped(clock.updates, [r.source for r in self.stored if r.guarded])
+        return clock
 
-    @clock.setter
-    def clock(self, clock: Clock) -> None:
-        self._clock, self._pending = clock, None
+    def _set_clock(self, clock: Clock) -> None:
+        with _writing():
+            self._clock.write(clock, self.options)
+        self._told = clock.skipped
+        self._rewatch()
 
-    @property
-    def delay(self) -> int:
-        """The updates that come before the schedules' first."""
-        return max(self.options.start_iteration, self.clock.origin)
+    def _rewatch(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+        sources = [record.source for record in self.stored]
+        self._watch = None if self.started else seeding.Watch(sources, self._reseed)
 
-    def require_live(self) -> None:
-        if self.lent:
-            raise RuntimeError(
-                "Inside swapped() the model holds an average, not its own weights. Update, save "
-                "or swap again after the block."
-            )
+    def _reseed(self, name: str, value: Tensor) -> None:
+        rows: Any = self._by_name[name].rows
+        if rows.shape[1:] == value.shape:
+            with _writing():
+                value = value.to(rows)
+                rows.copy_(torch.where(value.isfinite(), value, rows))
 
-    def read_live(self, model: nn.Module) -> Live:
-        """The live values, after following any move or cast. A model that has changed raises."""
-        self.require_live()
-        reshard(self.inventory.fsdp)
-        with torch.inference_mode(False), torch.no_grad():
-            if self.inventory.is_current():
-                live = self.inventory.read()
-                if _kinds(live) == self._kinds:
-                    return live
-            return self._reconcile(model)
-
-    def follow(self, model: nn.Module) -> None:
-        """Follow any move or cast of the live model, without evaluating its weights."""
-        if self.lent:
-            return
-        reshard(self.inventory.fsdp)
-        current = self.inventory.is_current() and all(
-            (raw.dtype, raw.device) == kind[1:]
-            for raw, kind in zip(map(Source.raw, self.inventory.sources), self._kinds, strict=True)
-        )
-        if not current:
-            self.read_live(model)
-
-    def _reconcile(self, model: nn.Module) -> Live:
-        inventory = Inventory(model, self.options.folded)
-        places = {s.name: s for s in inventory.sources}
-        known = {
-            names[0]: rows.shape[1:]
-            for names, rows in zip(self._names, self.stack.rows, strict=True)
-        }
-        tensors = dict(zip(places, inventory.read().tensors, strict=True))
-        difference = first_difference(known, {name: t.shape for name, t in tensors.items()})
-        for names in self._names:
-            if difference is None and places[names[0]].aliases != names[1:]:
-                difference = f"{names[0]} is tied differently"
-        if difference is not None:
-            raise RuntimeError(
-                f"The model is not the one that ModelAverage was built on: {difference}. "
-                "Build the average after the model is final, sharding included."
-            )
-        inventory.arrange([places[name] for name in known])
-        self.inventory = inventory
-        live = inventory.read()
-        if _kinds(live) != self._kinds:
-            self._kinds = _kinds(live)
-            self.retyped += 1
-        moves = {}
-        for at, (rows, tensor) in enumerate(zip(self.stack.rows, live.tensors, strict=True)):
-            dtype = torch.promote_types(rows.dtype, storage_dtype(tensor))
-            if (moved := rows.to(self.options.device or tensor.device, dtype)) is not rows:
-                moves[at] = moved
-        self.stack.replace(moves)
-        return live
-
-    def _shares(self, before: Clock) -> list[float]:
-        """How far each row moves. The betas since the last blend multiply: same half-life."""
-        first, last = before.blended + 1 - self.delay, before.updates + 1 - self.delay
-        if first < 1:
-            return [1.0] * self.stack.count
-        return [
-            1 - math.prod(check_beta(f(n), "The schedule's beta") for n in range(first, last + 1))
-            for f in self.options.schedules
-        ]
-
-    def update(self, model: nn.Module, stepped: Tensor | None = None) -> bool:
-        """Count one update, and return whether the stack may have changed.
-
-        `stepped` is a flag on the device; where it is false, there was no step to count.
-        """
-        self.require_live()
-        before, options = self.clock, self.options
-        count, delay = before.updates + 1, self.delay
-        due = count <= delay or count == 1 or (count - delay) % options.every == 0
-        if not due and stepped is None:
-            self._clock = before._replace(updates=count)
-            return False
-        shares = self._shares(before)
-        live = self.read_live(model) if due else Live([], {})
-        with torch.no_grad():
-            staged = self._stage(live) if due else []
-            allowed = None
-            if options.check_finite or stepped is not None:
-                device = staged[0].device if staged else torch.device("cpu")
-                device = device if stepped is None else stepped.device
-                finite = guard.all_finite(staged if options.check_finite else [], device)
-                flags = torch.stack(
-                    [torch.ones_like(finite) if stepped is None else stepped, finite]
-                )
-                flags = guard.on_every_rank(flags, self.inventory)
-                if not (guard.is_free_to_read(flags) or options.device == torch.device("cpu")):
-                    self._pending, allowed = (guard.Verdict(flags), before), flags.all()
-                elif not self._judge(flags.tolist(), before):
-                    return False
-            if due:
-                self.stack.blend(live, shares, allowed)
-        self._clock = before._replace(
-            updates=count, blended=count if due else before.blended, started=1
-        )
-        return due
-
-    def _stage(self, live: Live) -> list[Tensor]:
-        if thawed := self.stack.thawed(live):
-            still = guard.on_every_rank(~torch.tensor(thawed), self.inventory)
-            with torch.inference_mode(False):
-                self.stack.widen((~still).tolist())
-        return self.stack.stage(live)
-
-    def _judge(self, flags: list[bool], before: Clock) -> bool:
-        """Whether the update after `before` stands. If not, put the clock back and say why."""
-        stepped, finite = flags
-        if stepped and finite:
-            return True
-        self._clock = before._replace(skipped=before.skipped + stepped)
-        if stepped:
-            bad = (
-                source.name
-                for at, source in enumerate(self.inventory.sources)
-                if at not in self.stack.unguarded and not _is_finite(source.raw())
-            )
+    def _recapture(self, cause: str) -> None:
+        if self._captured:
+            self._captured = False
             warnings.warn(
-                f"ModelAverage skipped the update after number {before.updates}, because "
-                f"{next(bad, 'a live weight')} is not finite. The averages are unharmed. Restore "
-                "the live model with copy_t2s() or from a checkpoint.",
-                RuntimeWarning,
+                f"{cause}, which the captured update does not see. Capture the step again.",
                 stacklevel=2,
             )
-        return False
 
-    def rows(self, model: nn.Module) -> list[Tensor]:
-        """Each source's averages, with a leading axis for the schedule (or of 1, if all agree)."""
-        # Once started, no verdict on its way can undo that, so there is none to wait for.
-        started = self._pending[1].started if self._pending else 0
-        if started or self.clock.started:
-            self.follow(model)
-            return self.stack.rows
-        live = self.read_live(model)
+    def change(self, model: nn.Module | None = None, **settings: Any) -> None:
+        """Follow another model object, or take new settings from the next update on."""
+        options = self.options._replace(**settings).checked(self.model)
+        if len(options.schedules) != self.count:
+            raise ValueError(f"There are {self.count} averages. Give beta one value for each.")
+        clock, self.options = self.clock, options
+        self._set_clock(clock)
+        self._recapture("A setting of the ModelAverage has changed")
+        if model is not None:
+            self.model = model
+            self._reconcile()
+
+    @contextlib.contextmanager
+    def blocking(self, block: str) -> Iterator[None]:
+        """Refuse all that needs the live weights or changes the averages, inside `block`."""
+        self.require_free()
+        self._block = block
+        try:
+            yield
+        finally:
+            self._block = None
+
+    @property
+    def is_free(self) -> bool:
+        return self._block is None
+
+    def require_free(self) -> None:
+        if self._block is not None:
+            raise RuntimeError(
+                f"Inside {self._block} a model holds the average, not the live weights. Update, "
+                "save or swap again after the block."
+            )
+
+    def follow(self, strict: bool = True) -> None:
+        """Catch up with the live model's structure. If `strict`, raise unless the averages fit."""
+        if self._block is None:
+            self.inventory.reshard()
+            if self.lost is not None or not self.inventory.is_current():
+                self._reconcile()
+        if strict and self.lost is not None:
+            raise RuntimeError(
+                f"The model is not the one that ModelAverage was built on: {self.lost}. "
+                "averaged_state_dict() and state_dict() still give the averages. Call restart() "
+                "to average the new model, or build the average after sharding and other changes."
+            )
+
+    def _reconcile(self, anew: bool = False) -> None:
+        reshard([module for module in self.model.modules() if is_fsdp(module)])
+        with _writing():
+            inventory = Inventory(self.model, self.options.folded)
+            if not self.generation:
+                self.options.check_names(inventory.sources)
+            found = reconcile([] if anew else self.records, self.model, inventory, self.options)
+            if found.lost is not None and not self.started:
+                found = reconcile([], self.model, inventory, self.options)
+        if inventory.sources and all(record.treatment == "excluded" for record in found.records):
+            raise ValueError("include and exclude leave nothing to average. Check them.")
+        self.lost = found.lost
+        if self.lost is not None:
+            return
+        self.inventory, self.records = inventory, found.records
+        self._by_name = {record.name: record for record in self.records}
+        self.generation += 1
+        self._restack()
+        self._rewatch()
+        if found.added and self.started and not anew:
+            warnings.warn(
+                f"The model has gained {found.added[0]} (one of {len(found.added)}), whose "
+                "average starts now. Call restart() to start all of them together.",
+                stacklevel=2,
+            )
+
+    def _restack(self) -> None:
+        with _writing():
+            self._stack = Stack(self.stored, self.count)
+            self._sources = [record.source for record in self._stack.records]
+            self._device = next((r.kind.device for r in self.stored), torch.device("cpu"))
+            if self.options.capturable:
+                clock, self._clock = self._clock.read(), DeviceClock(self.count, self._device)
+                self._clock.write(clock, self.options)
+        self._recapture("The model's tensors have changed")
+
+    def update(self, overflow: Tensor | None = None) -> bool:
+        """Count one update, unless the flag `overflow` is set. Returns whether a row may move."""
+        self.require_free()
+        capturing, options = is_capturing(), self.options
+        if capturing and not options.capturable:
+            raise RuntimeError(
+                "A CUDA graph would replay this update with today's beta and count. Build the "
+                "ModelAverage with capturable=True, or call update_average() after each replay."
+            )
+        if not options.capturable:
+            self.clock  # noqa: B018 - the last update's verdict
+        due, bad = self._clock.is_due(options), None
         with torch.no_grad():
-            return [scaled(live, at)[None] for at in range(len(live.tensors))]
+            if due:
+                self.follow()
+                live = self.inventory.read(self._sources)
+                if self._stack.frozen:
+                    self._widen(self._stack.thawed(live))
+                checked = self._stack.stage(live)
+                if options.check_finite:
+                    bad = guard.on_any_rank(guard.not_finite(checked, self._device), self.inventory)
+            tick = self._clock.tick(options, overflow, bad)
+            if due:
+                self._stack.blend(live, tick)
+        self._captured |= capturing
+        if self._watch is not None:
+            self._rewatch()
+        if self._clock.is_free_to_read():
+            self.clock  # noqa: B018 - tell of a skipped update now
+        return due
 
-    def row(self, model: nn.Module, index: int) -> list[Tensor]:
-        """Each source's average under one schedule, in the live dtype and on the live device."""
-        pairs = zip(self.rows(model), self._kinds, strict=True)
-        return [rows[index % len(rows)].detach().to(kind[2], kind[1]) for rows, kind in pairs]
+    def _widen(self, thawed: list[bool]) -> None:
+        flags = guard.on_any_rank(torch.tensor(thawed, dtype=torch.float32), self.inventory)
+        records = [self._stack.records[at] for at in self._stack.frozen]
+        moved = [record for record, flag in zip(records, flags.tolist(), strict=True) if flag]
+        self.overwrite({r: r.rows.expand(self.count, *r.kind.shape) for r in moved})  # type: ignore[union-attr]
 
-    def placed(self, at: int, part: Tensor, stacked: bool = False) -> Tensor:
-        """This rank's `part` of source `at`, as a sharded tensor if the source is one."""
-        if not self.inventory.sharded:
-            return part
-        source = self.inventory.sources[at]
-        return from_local(part, source.shaped(), len(part) if stacked else None)
+    def value(self, record: Record, index: int, cast: bool = True) -> Tensor:
+        """This rank's part of one average of a tensor, perhaps a view. `cast` as the live one."""
+        source = record.source
+        if record.rows is None:
+            return local(source.value())
+        value = (
+            record.rows[index % len(record.rows)] if self.started else seeding.first_value(source)
+        )
+        if self.lost is None and (mask := source.mask()) is not None:
+            value = value * mask.to(value.device)
+        return value.to(record.kind.device, record.kind.dtype) if cast else value
 
-    def restart(self, model: nn.Module) -> None:
+    def overwrite(self, changes: Mapping[Record, Tensor], index: int | None = None) -> None:
+        """Set some tensors' rows, or just their row `index`."""
+        restack = False
+        with _writing():
+            for record, new in changes.items():
+                old: Any = record.rows
+                shape = new.shape[1:] if index is None else new.shape
+                count = max(len(old), len(new) if index is None else self.count)
+                if (count, *shape) != old.shape:
+                    record.rows, restack = old.new_empty(count, *shape), True
+                    record.kind = record.kind.resized(shape)
+                    if index is not None:
+                        record.rows.copy_(old)
+                record.rows[... if index is None else index].copy_(new)  # type: ignore[index]
+        if restack:
+            self._restack()
+
+    def start(self) -> None:
+        """From now on the averages are their own, and no longer the live model as it changes."""
+        if not self.started:
+            self.overwrite({record: self.value(record, 0, False)[None] for record in self.stored})
+            self._set_clock(self.clock._replace(started=1))
+
+    def resume(
+        self, changes: Mapping[Record, Tensor], clock: Clock, index: int | None = None
+    ) -> None:
+        """Go on from stored averages."""
+        self.overwrite(changes, index)
+        self._set_clock(clock)
+        self.is_resumed = True
+
+    def keep_attributes(self, index: int, attributes: Attributes) -> None:
+        self.attributes[index].update(attributes)
+
+    def restart(self) -> None:
         """Set every row to the live model, and start the schedules again."""
-        live = self.read_live(model)
+        self.require_free()
+        self.follow(strict=False)
+        if self.lost is not None:
+            self._reconcile(anew=True)
         with torch.no_grad():
-            finite = guard.all_finite(self.stack.stage(live), torch.device("cpu"))
-            if not guard.on_every_rank(finite, self.inventory):
+            checked = self._stack.stage(self.inventory.read(self._sources))
+            if guard.on_any_rank(guard.not_finite(checked, self._device), self.inventory):
                 raise ValueError(
                     "The live model is not finite, and would destroy the averages. Restore it "
-                    "with copy_t2s() or from a checkpoint."
+                    "with copy_to_model() or from a checkpoint."
                 )
-            for at, rows in enumerate(self.stack.rows):
-                rows.copy_(scaled(live, at))
-        now = self.clock
-        self.clock = now._replace(blended=now.updates, origin=now.updates)
+        for record in self.stored:
+            self.overwrite({record: seeding.first_value(record.source)[None]})
+        now, self.attributes = self.clock, [{} for _ in self.attributes]
+        self._set_clock(now._replace(blended=now.updates, origin=now.updates))
+        self.is_resumed = False
 
-    def saved(self) -> dict[str, Any]:
-        """Plain data alone. Views and tables are rebuilt, since they do not survive copying."""
-        stack = self.stack
-        return {
-            "options": self.options._asdict(),
-            "clock": self.clock._asdict(),
-            "names": self._names,
-            "rows": [stack.stored(at) for at in range(len(stack.rows))],
-            "policies": stack.policies,
-            "unguarded": sorted(stack.unguarded),
-        }
-
-    @classmethod
-    def restored(cls, state: dict[str, Any], model: nn.Module) -> Tracker:
-        self = cls.__new__(cls)
-        self.options, self.clock = Options(**state["options"]), Clock(**state["clock"])
-        self.stack = Stack(list(state["rows"]), state["policies"], len(self.options.schedules))
-        self.stack.unguarded = set(state["unguarded"])
-        self._names, self._kinds, self.retyped = state["names"], [], 0
-        with torch.no_grad():
-            self._reconcile(model)
-        return self
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return not is_blendable(tensor) or bool(local(tensor).isfinite().all())
+    def adopt_treatments(self, policies: Mapping[str, Any], unguarded: set[str]) -> None:
+        """Take over a pickle's, which were chosen by the values that the tensors had at first."""
+        for record in self.stored:
+            record.treatment = policies.get(record.name, record.treatment)
+            record.guarded = record.name not in unguarded
+        self._restack()

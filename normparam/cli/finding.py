@@ -10,20 +10,16 @@ from torch import Tensor
 
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam._torch.wrappers import COMPILED_PREFIX
-from normparam.averaging.saving import COUNTER, FOREIGN, STACK, without_used_scales
+from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under, without_used_scales
 from normparam.checkpoints.mean import is_blendable
 
 MAX_DEPTH = 16
 State = dict[str, Any]
 
 
-def _under(state: Mapping[str, Any], prefix: str) -> State:
-    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
-
-
 def _split_container(state: State) -> dict[str, State]:
     """The models in an averager's state dict, by name; or the dict itself, under ""."""
-    if COUNTER in state and (stack := _under(state, f"{STACK}.")):
+    if COUNTER in state and (stack := under(state, f"{STACK}.")):
         count = max(len(rows) for rows in stack.values())
         models = {
             f"{STACK}.{index}": {
@@ -31,7 +27,7 @@ def _split_container(state: State) -> dict[str, State]:
             }
             for index in range(count)
         }
-        live = _under(state, "module.")
+        live = under(state, "module.")
         # A tied tensor is averaged once, under its first name.
         names = {v.data_ptr(): k for k, v in live.items() if k in stack and v.numel()}
         for key, value in live.items():
@@ -40,7 +36,7 @@ def _split_container(state: State) -> dict[str, State]:
                     model[key] = model[names[value.data_ptr()]]
         return {**models, **({"module": live} if live else {})}
     for counter, *prefixes in FOREIGN:
-        models = {prefix[:-1]: _under(state, prefix) for prefix in prefixes if prefix}
+        models = {prefix[:-1]: under(state, prefix) for prefix in prefixes if prefix}
         if counter in state and next(iter(models.values())):
             return {name: without_used_scales(model) for name, model in models.items() if model}
     return {"": state}

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from normparam.linalg.matrix import peak_of
+from normparam._torch.fused import lengths
+from normparam._torch.runtime import constants
+from normparam.linalg.matrix import as_matrix, peak_of, real_dtype
 
 NULL = 1e-18
 """A length under this counts as zero: its square is about the smallest normal float32."""
@@ -19,7 +22,7 @@ class Sigma(NamedTuple):
     """A norm as `size * unit`. Kept apart, neither overflows when squared or differentiated."""
 
     size: Tensor
-    """Of shape (1,)."""
+    """With one entry for each weight."""
     unit: Tensor | float
     """Carries no gradient."""
 
@@ -56,8 +59,26 @@ def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
     return Sigma(longer(image, matrix)[0] / root, unit)
 
 
+@constants
+def _roots(counts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(counts, dtype=dtype, device=device).sqrt()
+
+
+def power_sigmas(
+    weights: Sequence[Tensor], dims: Sequence[int], vectors: Sequence[Tensor]
+) -> Sigma:
+    """`power_sigma` of moderate weights of one dtype, with no gradient, in a product for each."""
+    dtype = real_dtype(weights[0].dtype)
+    leading = [block[:1] for block in vectors]
+    images = [u.mm(as_matrix(w, dim)) for w, dim, u in zip(weights, dims, leading, strict=True)]
+    found = [*lengths(leading + images, 2, dtype), *lengths(weights, 2, dtype)]
+    before, after, whole = torch.stack(found).view(3, -1)
+    floor = whole / _roots(tuple(u.shape[1] for u in leading), dtype, whole.device)
+    return Sigma((after / before).nan_to_num_(0.0, 0.0, 0.0).maximum(floor), 1.0)
+
+
 def scale_factor(sigma: Sigma, target: Tensor, correction: Tensor | None, clip: bool) -> Tensor:
-    """What to multiply a weight of norm `sigma` by. Every tensor is of shape (1,).
+    """What to multiply a weight of norm `sigma` by. It works entry by entry.
 
     A zero weight is divided by 1. Dividing by a small epsilon would make its first gradient huge.
     """

@@ -220,7 +220,7 @@ class Norm(Registered):
 
     def hold(self, weight: Tensor, divisor: float) -> None:
         """Apply `weight / divisor` until the weight next moves."""
-        self.correction.data.fill_(float(self.factor(weight, corrected=False)) * divisor)
+        self.correction.data.copy_(self.factor(weight, corrected=False) * divisor)
 
     def refit(self, *, always: bool = False) -> None:
         weight = self.current_input()

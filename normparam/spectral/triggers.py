@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import itertools
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -193,14 +194,22 @@ def _advance(optimizer: Optimizer, leaving: Sequence[Optimizer] = ()) -> None:
 
 
 @uncompiled
-def stepping() -> list[Optimizer]:
-    """The optimizers whose `step` is still running, and will call its hooks when it ends.
+def stepping(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers whose `step` is still running around this one's hooks, and will call theirs.
 
     `super().step()` calls hooks too, as does an optimizer inside a wrapper. The stack is asked,
     since a depth counter would stay wrong after a step that raised.
     """
-    owners = (f.f_locals.get("self") for f in frames() if f.f_code.co_name == "step")
+    names = _step_names(cast(type, type(optimizer)))
+    owners = (f.f_locals.get("self") for f in frames() if f.f_code.co_name in names)
     return [owner for owner in owners if isinstance(owner, Optimizer) and calls_hooks(owner)]
+
+
+@functools.cache
+def _step_names(kind: type) -> set[str]:
+    """`step` may be an alias of a method with another name."""
+    steps = (inspect.unwrap(vars(cls)["step"]) for cls in kind.__mro__ if "step" in vars(cls))
+    return {"step", *(getattr(step, "__name__", "step") for step in steps)}
 
 
 def advance_once(optimizer: Optimizer, step: object) -> None:
@@ -212,7 +221,7 @@ def advance_once(optimizer: Optimizer, step: object) -> None:
 
 @uncompiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    outer = stepping()
+    outer = stepping(optimizer)
     if _served.pop(optimizer, None) is not kwargs:
         _advance(optimizer, leaving=outer)
     if not outer:
@@ -232,7 +241,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or isinstance(closure, nn.Module):
         return None
-    if not _matched(optimizer) or optimizer in stepping():
+    if not _matched(optimizer) or optimizer in stepping(optimizer):
         return None
     calls = itertools.count()
 

@@ -57,8 +57,10 @@ def jitter(model, seed):
 
 @pytest.fixture(params=["at once", "deferred"])
 def _either_verdict(request, monkeypatch):
-    """Also take the path of an accelerator, where a flag is not read until the next update."""
-    monkeypatch.setattr(guard, "is_free_to_read", lambda flags: request.param == "at once")
+    """Also as on an accelerator, where flags come late and the guard is one kernel."""
+    if request.param == "deferred":
+        monkeypatch.setattr(guard.Verdict, "is_in", lambda self: False)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda self: False), raising=False)
 
 
 @given(
@@ -226,8 +228,8 @@ def test_one_bad_entry_is_skipped_and_reported(bad, name):
     assert average.num_updates_skipped == 1
     assert_same(average.averaged_state_dict(), before)
     with pytest.raises(ValueError, match="not finite"):
-        average.copy_s2t()
-    average.copy_t2s()
+        average.restart()
+    average.copy_to_model()
     average.update_average()
     torch.testing.assert_close(average.averaged_state_dict(), before)
 
@@ -317,17 +319,37 @@ def test_normalizing_or_compiling_later_is_followed():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.append(nn.Linear(3, 3)), "extra 5.weight"),
         (lambda m: m.pop(4), "lacks 4.weight"),
         (lambda m: m.__setitem__(4, nn.Linear(24, 1)), r"4.weight has shape \(1, 24\)"),
         (lambda m: setattr(m[2], "bias", m[0].bias), "2.bias"),
     ],
 )
-def test_a_real_mismatch_raises(change, message):
-    average = ModelAverage(plain_mlp())
+def test_a_lost_parameter_is_told_and_its_average_can_still_be_had(change, message):
+    average = ModelAverage(plain_mlp(), 0.5, 0)
+    train(average, 2, after=average.update_average)
+    before = average.averaged_state_dict()
     change(average.module)
-    with pytest.raises(RuntimeError, match=message):
+    for use in (average.update_average, lambda: average.averaged_model):
+        with pytest.raises(RuntimeError, match=rf"{message}.*restart\(\)"):
+            use()
+    assert_same(average.averaged_state_dict(), before)
+    assert_same(average.state_dict()["averages.4.weight"][0], before["4.weight"])
+    average.restart()
+    average.update_average()
+    assert_same(average.averaged_model.state_dict(), average.module.state_dict())
+
+
+def test_a_new_layer_is_told_and_averaged_from_then_on():
+    average = ModelAverage(nn.Sequential(scalar(0)), 0.5, 0)
+    average.module[0].weight.data.fill_(8)
+    average.update_average()
+    held = average.averaged_model
+    average.module.append(scalar(2))
+    with pytest.warns(UserWarning, match="gained 1.weight"):
         average.update_average()
+    average.module[1].weight.data.fill_(4)
+    average.update_average()
+    assert [layer.weight.item() for layer in held] == [7, 3]
 
 
 @pytest.mark.parametrize(
@@ -340,6 +362,10 @@ def test_a_real_mismatch_raises(change, message):
         ({"beta": []}, "empty"),
         ({"beta": lambda n: 7}, "outside"),
         ({"every": 0}, "every"),
+        ({"dtype": torch.float16}, "cannot hold"),
+        ({"include": ["0.weight", "0.wieght"]}, "wieght.*matches no tensor"),
+        ({"exclude": "*"}, "nothing to average"),
+        ({"beta": halves, "capturable": True}, "cannot replay"),
         ({"start_iteration": -1}, "start_iteration"),
         ({"buffers": "blend"}, "keep"),
         ({"buffers": {"runing_mean": "copy"}}, "matches no buffer"),

@@ -133,7 +133,8 @@ def test_an_unused_averaged_model_is_let_go_and_writing_to_one_does_no_harm():
     average.averaged_model[0].weight.zero_()
     assert_same(snapshot(average), before)
     ref = weakref.ref(average.averaged_model)
-    train(average, 2, after=average.update_average)
+    with pytest.warns(UserWarning, match=r"written to.*editing\(\)"):
+        train(average, 2, after=average.update_average)
     gc.collect()
     assert ref() is None
 
@@ -336,3 +337,56 @@ def test_soup_refuses_what_does_not_match():
     ]:
         with pytest.raises(ValueError, match=message):
             soup(models, weights)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("Allocator: can't allocate memory")]
+)
+def test_ensemble_lets_out_of_memory_through(error):
+    average, calls = trained(), []
+
+    def fail(*_):
+        calls.append(1)
+        raise error
+
+    with nn.modules.module.register_module_forward_hook(fail), pytest.raises(RuntimeError):
+        average.ensemble(X)
+    assert calls == [1]
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(10, 3)
+        self.register_buffer("centre", torch.zeros(3))
+        self.register_buffer("spread", torch.ones(3))
+
+    def forward(self, x):
+        return nn.functional.batch_norm(
+            self.fc(x), self.centre, self.spread, None, None, self.training, 0.1
+        )
+
+
+def test_recalibrating_a_layer_that_calls_batch_norm_itself():
+    average = trained(Functional())
+    average.recalibrate_batch_norm(BATCHES, progress=False)
+    for model in average.averaged_models:
+        features = torch.stack([model.fc(x) for x in BATCHES])
+        torch.testing.assert_close(model.centre, features.mean(1).mean(0))
+        torch.testing.assert_close(model.spread, features.var(1).mean(0))
+
+
+def test_statistics_that_cannot_be_recalibrated_are_told():
+    model = nn.Sequential(nn.Linear(10, 3))
+    model[0].register_buffer("stored_mean", torch.zeros(3))
+    model[0].register_buffer("stored_var", torch.ones(3))
+    with pytest.warns(UserWarning, match=r"0 \(Linear\) keeps statistics.*editing"):
+        trained(model).recalibrate_batch_norm(BATCHES, progress=False)
+
+
+@pytest.mark.parametrize("wrap", [WRAPS["old weight norm"], WRAPS["hook"]])
+def test_a_layer_under_torchs_hooks_is_not_saved_inside_swapped(wrap):
+    average = trained(wrap(nn.Linear(10, 3), "weight"))
+    with average.swapped(), pytest.raises(RuntimeError, match="averaged_state_dict"):
+        average.module.state_dict()
+    assert "bias" in average.module.state_dict()

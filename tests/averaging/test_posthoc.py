@@ -115,3 +115,12 @@ def test_a_failed_write_leaves_no_file(tmp_path, monkeypatch):
 def test_other_schedules_are_refused(tmp_path):
     with pytest.raises(ValueError, match="power_function"):
         posthoc.save_snapshot(ModelAverage(plain_mlp()), tmp_path)
+
+
+def test_a_second_run_in_a_used_folder_is_told_and_not_mixed_in(tmp_path):
+    record(tmp_path, steps=(5, 10))
+    with pytest.warns(UserWarning, match="another run") as caught:
+        record(tmp_path, seed=1, steps=(15, 20))
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="another run"):
+        posthoc.reconstruct(tmp_path, 0.07)

@@ -262,6 +262,25 @@ def _fsdp_batch_norm_and_snapshots(rank, folder):
     torch.testing.assert_close(posthoc.reconstruct(folder, 0.1), averages[0].averaged_state_dict())
 
 
+def _fsdp_in_and_out(rank):
+    average, x = ModelAverage(shard(uneven()), BETAS, 1), kinds.images(9)
+    fit(average, rank, average=average)
+    expected, fresh = reference_average(), uneven(1)
+    fresh.load_state_dict(full(average.averaged_state_dict(1, layout="live")))
+    torch.testing.assert_close(fresh(x), expected.averaged_models[1](x))
+    for each in (average, expected):
+        each.load_average(uneven(2).state_dict(), index=0)
+        with each.editing(1) as model, torch.no_grad():
+            model[4].bias.mul_(3)
+    for index in range(2):
+        ours, theirs = (each.averaged_state_dict(index) for each in (average, expected))
+        torch.testing.assert_close(full(ours), theirs)
+
+
+def test_the_average_of_shards_goes_in_and_out(ranks):
+    ranks.run(_fsdp_in_and_out)
+
+
 def test_recalibrating_and_snapshotting_shards(ranks, tmp_path):
     ranks.run(_fsdp_batch_norm_and_snapshots, tmp_path)
 

@@ -20,7 +20,7 @@ from normparam.diagnostics.lipschitz.bound import empirical_bound, lipschitz_bou
 from normparam.linalg.exact import spectrum, true_norm
 from normparam.spectral.advance import STALE
 from normparam.spectral.base import evaluate
-from normparam.spectral.fold import applied, derived_names, layers_of
+from normparam.spectral.derived import applied, derived_names, layers_of
 from normparam.spectral.norm import Norm
 
 if TYPE_CHECKING:

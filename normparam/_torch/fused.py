@@ -1,0 +1,36 @@
+"""Operations on many tensors in one kernel. The tensors of a call share a dtype and a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def lengths(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    """Each tensor's vector norm, as a scalar of `dtype`."""
+    return torch._foreach_norm(list(tensors), order, dtype)
+
+
+def lerp_unless(
+    tensors: list[Tensor], ends: list[Tensor], share: float | Tensor, blocked: Tensor | None
+) -> None:
+    """Move contiguous real tensors towards `ends`, unless the float32 flag `blocked` is 1.
+
+    Fused SGD is torch's only kernel that a flag on the device can switch off. With a weight decay
+    of -1 its step is `tensor + share * (end - tensor)`, as `lerp`'s is for a share under a half.
+    """
+    torch._fused_sgd_(
+        tensors,
+        ends,
+        [],
+        weight_decay=-1.0,
+        momentum=0.0,
+        lr=-share,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+        is_first_step=False,
+        found_inf=blocked,
+    )

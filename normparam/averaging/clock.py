@@ -1,0 +1,139 @@
+"""Counting updates, and working out how far each one moves the averages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normparam.averaging.guard import Verdict
+from normparam.averaging.options import Options
+from normparam.averaging.schedules import check_beta, on_device
+
+
+class Clock(NamedTuple):
+    updates: int = 0
+    blended: int = 0
+    """The update at which the stack last changed."""
+    origin: int = 0
+    """The update at which the averages were last restarted."""
+    skipped: int = 0
+    started: int = 0
+    """Until this is 1, reading an average gives the live model."""
+
+    def delay(self, options: Options) -> int:
+        """The updates that come before the schedules' first."""
+        return max(options.start_iteration, self.origin)
+
+    def kept(self, options: Options, until: int) -> list[float]:
+        """Each schedule's product of betas since the last blend: any `every`, one half-life."""
+        first, last = self.blended + 1 - self.delay(options), until - self.delay(options)
+        if first < 1:
+            return [float(last < first)] * len(options.schedules)
+        return [
+            math.prod(check_beta(f(n), "The schedule's beta") for n in range(first, last + 1))
+            for f in options.schedules
+        ]
+
+
+class Tick(NamedTuple):
+    """One update, as the stack needs it."""
+
+    number: int | Tensor
+    shares: Sequence[float] | Sequence[Tensor]
+    blocked: Tensor | None
+    """A float32 flag: 1 if nothing may change."""
+
+
+class HostClock:
+    """Integers on the host. An update counts at once, and is taken back if its flags say so."""
+
+    def __init__(self) -> None:
+        self._clock = Clock()
+        self._pending: tuple[Verdict, list[str], Clock] | None = None
+
+    @property
+    def started(self) -> bool:
+        return bool(self._clock.started)
+
+    def is_free_to_read(self) -> bool:
+        return self._pending is None or self._pending[0].is_in()
+
+    def read(self) -> Clock:
+        if self._pending is not None:
+            (verdict, names, before), self._pending = self._pending, None
+            raised = {name for name, flag in zip(names, verdict.read(), strict=True) if flag}
+            if raised:
+                skipped = before.skipped + ("overflow" not in raised)
+                self._clock = before._replace(skipped=skipped, started=1)
+        return self._clock
+
+    def write(self, clock: Clock, options: Options) -> None:
+        self._clock, self._pending = clock, None
+
+    def is_due(self, options: Options) -> bool:
+        """Whether the next update needs the live weights."""
+        clock = self.read()
+        n = clock.updates + 1 - clock.delay(options)
+        return n < 1 or clock.updates == 0 or n % options.every == 0
+
+    def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> Tick:
+        """Count an update, unless the step was skipped for `overflow` or a weight is `bad`."""
+        before, due = self.read(), self.is_due(options)
+        count = before.updates + 1
+        shares = [1 - kept for kept in before.kept(options, count)] if due else []
+        blended = count if due else before.blended
+        self._clock = before._replace(updates=count, blended=blended, started=1)
+        flags = {k: flag for k, flag in (("overflow", overflow), ("bad", bad)) if flag is not None}
+        if not flags:
+            return Tick(count, shares, None)
+        both = list(flags.values())
+        raised = both[0] if len(both) == 1 else torch.stack([both[0].to(both[1]), both[1]])
+        self._pending = Verdict(raised), list(flags), before
+        return Tick(count, shares, raised.amax() if raised.ndim else raised)
+
+
+class DeviceClock:
+    """The same in tensors that are changed in place, so that a CUDA graph counts on replay."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.started = False
+        self._counts = torch.zeros(4, dtype=torch.float64, device=device)
+        self._kept = torch.ones(count, dtype=torch.float64, device=device)
+
+    def is_free_to_read(self) -> bool:
+        return False
+
+    def read(self) -> Clock:
+        return Clock._make([*map(int, self._counts.tolist()), int(self.started)])
+
+    def write(self, clock: Clock, options: Options) -> None:
+        self.started = bool(clock.started)
+        self._counts.copy_(self._counts.new_tensor(clock[:4]))
+        self._kept.copy_(self._kept.new_tensor(clock.kept(options, clock.updates)))
+
+    def is_due(self, options: Options) -> bool:
+        return True
+
+    def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> Tick:
+        self.started = True
+        updates, blended, origin, skipped = self._counts.unbind()
+        count = updates + 1
+        n = count - origin.clamp_min(options.start_iteration)
+        copying = n < 1
+        betas = torch.stack([on_device(each, n.clamp_min(1)) for each in options.schedules])
+        kept = (self._kept * betas).masked_fill_(copying, 0)
+        due = copying | (updates == 0) | (n % options.every == 0)
+        counts = torch.ones_like(due) if overflow is None else overflow.to(due.device) == 0
+        if bad is not None:
+            refused = counts & due & (bad.to(due.device) != 0)
+            skipped += refused
+            counts = counts & ~refused
+        blends = counts & due
+        torch.where(counts, kept.masked_fill(due, 1), self._kept, out=self._kept)
+        torch.where(blends, count, blended, out=blended)
+        updates += counts
+        return Tick(count.long(), (1 - kept).float().unbind(), (~blends).float())

@@ -1,0 +1,109 @@
+"""Lending an average to a user's own routine, and keeping what that does to it."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normparam._torch.wrappers import local
+from normparam.averaging import guard
+from normparam.averaging.companions import Companions, caches_of
+from normparam.averaging.mirrors import fresh_copy
+from normparam.averaging.records import Record
+from normparam.averaging.sources import Inventory
+from normparam.averaging.swapping import swapped
+from normparam.averaging.tracker import Attributes, Tracker
+from normparam.checkpoints.mean import first_difference, shapes_of
+from normparam.spectral.carrying import ATOMS
+from normparam.spectral.derived import layers_of
+from normparam.spectral.fold import attributes_of
+
+
+@contextlib.contextmanager
+def lent(tracker: Tracker, index: int) -> Iterator[nn.Module]:
+    """One average as a model that may be changed at will: a copy, or a sharded model itself."""
+    tracker.require_free()
+    if tracker.inventory.sharded:
+        with swapped(tracker, index):
+            yield tracker.model
+    else:
+        yield fresh_copy(tracker, index)[0]
+
+
+def _tensors(tracker: Tracker, model: nn.Module) -> dict[str, Tensor]:
+    tracker.inventory.reshard()
+    sources = Inventory(model, tracker.options.folded).sources
+    return {source.name: local(source.value()) for source in sources}
+
+
+def _settings(model: nn.Module) -> Attributes:
+    """The plain values of layers without caches, where they cannot be a cache's bookkeeping."""
+    return {
+        (path, name): value
+        for path, layer in layers_of(model, insides=True)
+        if not caches_of(layer) and not any(map(torch.is_tensor, attributes_of(layer).values()))
+        for name, value in attributes_of(layer).items()
+        if isinstance(value, ATOMS)
+    }
+
+
+def _edited(
+    tracker: Tracker, index: int, before: dict[str, Tensor], after: dict[str, Tensor]
+) -> dict[Record, Tensor]:
+    names = {record.name for record in tracker.stored}
+    shapes = ({k: v for k, v in shapes_of(each).items() if k in names} for each in (before, after))
+    if difference := first_difference(*shapes):
+        raise ValueError(f"The edited model was not kept: {difference}. Change values only.")
+    changes, ignored = {}, []
+    for record in tracker.records:
+        old, new = before.get(record.name), after.get(record.name)
+        if old is None or new is None or record.treatment == "live":
+            continue
+        changed = (new := new.to(old)) != old
+        if guard.on_any_rank(changed.any().float(), tracker.inventory):
+            if record.rows is None:
+                ignored.append(record.name)
+            else:  # an entry that was left alone keeps the precision that the model lacks
+                own = tracker.value(record, index, cast=False)
+                changes[record] = torch.where(changed.to(own.device), new.to(own), own)
+    checked = [value for record, value in changes.items() if record.guarded]
+    if guard.on_any_rank(guard.not_finite(checked, torch.device("cpu")), tracker.inventory):
+        raise ValueError("The edited model is not finite, and was not kept. Check the routine.")
+    if ignored:
+        warnings.warn(
+            f"{ignored[0]} is excluded from the average, so its edit was not kept. Include it, or "
+            "edit the live model.",
+            stacklevel=2,
+        )
+    return changes
+
+
+@contextlib.contextmanager
+def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
+    with lent(tracker, index) as model, contextlib.ExitStack() as undo:
+        is_live, training = model is tracker.model, model.training
+        if not is_live:
+            undo.enter_context(tracker.blocking("editing()"))
+        before = {name: tensor.clone() for name, tensor in _tensors(tracker, model).items()}
+        settings = _settings(model)
+        yield model
+        model.train(training)  # a layer may merge weights in one mode
+        with torch.no_grad():
+            changes = _edited(tracker, index, before, _tensors(tracker, model))
+        paths = {record.name.rpartition(".")[0] for record in changes}
+        attributes: dict[Any, Any] = {
+            key: value
+            for key, value in _settings(model).items()
+            if key[0] in paths and key in settings and settings[key] != value
+        }
+        if is_live:
+            Companions.override({key: settings[key] for key in attributes}, dict(layers_of(model)))
+    if changes:
+        tracker.start()
+        tracker.overwrite(changes, index)
+        tracker.keep_attributes(index, attributes)

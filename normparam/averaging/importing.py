@@ -1,0 +1,167 @@
+"""Reading an average that something else has made."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normparam._checks import check_count
+from normparam._torch.modules import EXTRA_STATE_KEY
+from normparam._torch.wrappers import is_sharded, local, resolve, sharded_like, unwrap
+from normparam.averaging import guard
+from normparam.averaging.clock import Clock
+from normparam.averaging.records import Record
+from normparam.averaging.schedules import Constant
+from normparam.averaging.sources import Inventory
+from normparam.averaging.swapping import preserved
+from normparam.averaging.tracker import Tracker
+from normparam.checkpoints import fold_state_dict
+from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
+from normparam.spectral.derived import solve_afresh
+from normparam.spectral.fold import independent_copy
+
+_NESTS = ("params_ema", "state_dict_ema", "model_ema", "G_ema", "g_ema", "generator_ema", "ema")
+_COUNTERS = ("optimization_step", "num_updates")  # diffusers' and torch_ema's
+
+
+def named_tensors(tracker: Tracker, average: Mapping[str, Any]) -> dict[str, Tensor]:
+    """One model's state dict, in any layout, under our records' names."""
+    model = tracker.model
+    names = {name for record in tracker.records for name in record.source.names}
+    average = without_used_scales({resolve(model, k).plain: v for k, v in average.items()}, names)
+    if tracker.options.folded:
+        average = fold_state_dict(average, model)
+    elif not names >= set(average):
+        twin = independent_copy(model)
+        twin.load_state_dict(average)
+        solve_afresh(list(twin.modules()))
+        average = {source.name: source.value() for source in Inventory(twin, False).sources}
+    found = {key: value for key, value in average.items() if not key.endswith(EXTRA_STATE_KEY)}
+    for record in tracker.records:
+        given = [found.pop(name) for name in record.source.names if name in found]
+        if given:
+            found[record.name] = given[0]
+    return found
+
+
+def _from_list(tracker: Tracker, shadows: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The averages that raw parameters make up, given in the order of the model's."""
+    named = dict(unwrap(tracker.model).named_parameters())
+    if len(shadows) != len(named):
+        named = {name: p for name, p in named.items() if p.requires_grad}
+    if len(shadows) != len(named):
+        raise ValueError(
+            f"shadow_params has {len(shadows)} tensors, and the model {len(named)} to train. "
+            "Build the model as it was saved."
+        )
+    for (name, parameter), shadow in zip(named.items(), shadows, strict=True):
+        if parameter.shape != shadow.shape:
+            raise ValueError(
+                f"shadow_params has shape {tuple(shadow.shape)} in the place of {name}, of shape "
+                f"{tuple(parameter.shape)}. Build the model as it was saved."
+            )
+    given = {id(p): shadow for p, shadow in zip(named.values(), shadows, strict=True)}
+    found = {r.name: given[id(r.identity)] for r in tracker.records if id(r.identity) in given}
+    derived = [r for r in tracker.records if r.source.table is None and r.name in found]
+    if derived:
+        with preserved(tracker, list(named.values())), torch.no_grad():
+            for parameter in named.values():
+                local(parameter).data.copy_(_own_part(given[id(parameter)], parameter))
+            solve_afresh(list(tracker.model.modules()))
+            found.update({record.name: record.source.value().clone() for record in derived})
+    return found
+
+
+def _own_part(value: Tensor, like: Tensor | None) -> Tensor:
+    if like is not None and not is_sharded(value) and value.shape == like.shape:
+        value = sharded_like(value.to(like.device), like)
+    return local(value.detach())
+
+
+def _unpacked(tracker: Tracker, state: Mapping[str, Any]) -> tuple[dict[str, Tensor], int | None]:
+    """The average's tensors, and its count of updates if `state` has one."""
+    nest = next((state[key] for key in _NESTS if isinstance(state.get(key), Mapping)), None)
+    if nest is not None:
+        return _unpacked(tracker, nest)
+    if "shadow_params" in state:
+        count = next((int(state[key]) for key in _COUNTERS if state.get(key) is not None), None)
+        return _from_list(tracker, state["shadow_params"]), count
+    for counter, prefix, _ in FOREIGN:
+        if counter in state and (inner := under(state, prefix)):
+            return named_tensors(tracker, inner), int(state[counter])
+    if not all(isinstance(v, Tensor) or k.endswith(EXTRA_STATE_KEY) for k, v in state.items()):
+        raise ValueError(
+            f"This is not a state dict: it has {', '.join(map(repr, list(state)[:6]))}. Pass the "
+            "entry that holds the average."
+        )
+    return named_tensors(tracker, state), None
+
+
+def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Record, Tensor]:
+    fix = "Build the model as it was saved."
+    changes = {}
+    for record in tracker.records:
+        value = given.pop(record.name, None)
+        if record.rows is None:
+            continue
+        if value is None and record.is_parameter and record.identity.requires_grad:
+            raise ValueError(f"The average lacks {record.name}. {fix}")
+        changes[record] = _own_part(
+            record.source.value() if value is None else value, record.sharded
+        )
+        if changes[record].shape != record.kind.shape:
+            shapes = tuple(changes[record].shape), tuple(record.kind.shape)
+            raise ValueError(
+                "The average's {} has shape {}, not {}. {}".format(record.name, *shapes, fix)
+            )
+    if given:
+        raise ValueError(f"The average has an extra {next(iter(given))}. {fix}")
+    checked = [value for record, value in changes.items() if record.guarded]
+    if guard.on_any_rank(guard.not_finite(checked, torch.device("cpu")), tracker.inventory):
+        raise ValueError("The average is not finite. Load an earlier checkpoint.")
+    return changes
+
+
+def warn_if_overwritten(count: int, start_iteration: int) -> None:
+    if count < start_iteration:
+        warnings.warn(
+            f"The loaded average has had {count} updates, but start_iteration is "
+            f"{start_iteration}, so the next update will overwrite it with the "
+            "live model. Pass start_iteration=0 to go on averaging.",
+            stacklevel=2,
+        )
+
+
+def load_average(
+    tracker: Tracker, state: Mapping[str, Any], index: int | None, num_updates: int | None
+) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"Expected a state dict, not a {type(state).__name__}. Pass torch.load(path), or "
+            ".state_dict()."
+        )
+    tracker.require_free()
+    tracker.follow()
+    given, count = _unpacked(tracker, state)
+    changes, options, clock = _checked(tracker, given), tracker.options, tracker.clock
+    count = count if num_updates is None else check_count("num_updates", num_updates, 0)
+    if count is None and clock.updates <= clock.delay(options):
+        schedules = options.schedules if index is None else [options.schedules[index]]
+        if not all(isinstance(schedule, Constant) for schedule in schedules):
+            raise ValueError(
+                "The state does not say how many updates the average has had, and a schedule's "
+                "first ones would all but replace it. Pass num_updates=."
+            )
+        count = clock.delay(options)
+    if count is not None:
+        warn_if_overwritten(count, options.start_iteration)
+        clock = Clock(count, count, 0, clock.skipped)
+    if index is not None:
+        tracker.start()
+    else:
+        changes = {record: value[None] for record, value in changes.items()}
+    tracker.resume(changes, clock._replace(started=1), index)

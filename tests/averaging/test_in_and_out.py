@@ -1,0 +1,274 @@
+"""Getting an average out, putting one in, editing it, and changing the settings."""
+
+import copy
+import math
+
+import kinds
+import pytest
+import torch
+from oracles import assert_same, batch, link, loss_of, mlp, plain_mlp, sigma, snapshot, train
+from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
+from torch_ema import ExponentialMovingAverage
+
+from normparam import SN, ModelAverage, ScaledLR, fold, schedules
+
+X = batch(99)[0]
+
+
+def trained(model, beta=(0.5, 0.9), **options):
+    average = ModelAverage(model, list(beta), 0, **options)
+    train(average, 8, torch.optim.Adam(model.parameters(), 0.03), after=average.update_average)
+    return average
+
+
+def wrapped(name, seed=0):
+    if name in ("certified", "learnable", "clip"):
+        return mlp(seed=seed, **({"method": name} if name == "certified" else {name: True}))
+    model = plain_mlp(seed=seed)
+    for layer in model[::2]:
+        if name == "scaled":
+            register_parametrization(layer, "weight", ScaledLR(0.3))
+            register_parametrization(layer, "weight", SN(2.0))
+        else:
+            kinds.WRAPS[name](layer, "weight")
+    return model
+
+
+NAMES = [*sorted(set(kinds.WRAPS) - {"user's"}), "certified", "learnable", "clip", "scaled"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("folded", [True, False])
+def test_the_live_layout_loads_into_the_training_class_and_back(name, folded):
+    average = trained(wrapped(name), remove_wn_wrapper=folded)
+    before, expected = snapshot(average), average.averaged_models[1](X)
+    addresses = [parameter.data_ptr() for parameter in average.parameters()]
+    state, fresh = average.averaged_state_dict(1, layout="live"), wrapped(name, 1)
+    fresh.load_state_dict(state)
+    torch.testing.assert_close(fresh.eval()(X), expected, atol=1e-5, rtol=0)
+    assert_same(snapshot(average), before)
+    assert [parameter.data_ptr() for parameter in average.parameters()] == addresses
+    other = ModelAverage(wrapped(name, 2), 0.9, remove_wn_wrapper=folded)
+    other.load_average(state)
+    torch.testing.assert_close(other.averaged_model(X), expected, atol=1e-5, rtol=0)
+
+
+def test_a_live_layout_that_cannot_hold_the_average_is_refused():
+    model = plain_mlp()
+    nn.utils.parametrizations.orthogonal(model[2])
+    average = trained(model)
+    before = snapshot(average)
+    with pytest.raises(ValueError, match=r"2\.weight cannot take its average"):
+        average.averaged_state_dict(layout="live")
+    assert_same(snapshot(average), before)
+    with pytest.raises(ValueError, match='"plain" or "live"'):
+        average.averaged_state_dict(layout="raw")
+
+
+SAVED = {
+    "bare": lambda ema: ema.state_dict(),
+    "plain": lambda ema: fold(ema).state_dict(),
+    "parallel": lambda ema: nn.DataParallel(ema).state_dict(),
+    "params_ema": lambda ema: {"params": mlp().state_dict(), "params_ema": ema.state_dict()},
+    "torch_ema": lambda ema: ExponentialMovingAverage(ema.parameters(), 0.9, False).state_dict(),
+}
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_load_average_resumes_and_leaves_the_live_model(save):
+    ema, model = mlp(seed=3), mlp()
+    average, before = ModelAverage(model, 0.75), snapshot(model)
+    average.load_average(save(ema))
+    assert_same(snapshot(model), before)
+    average.update_average()
+    expected = 0.75 * ema[2].weight + 0.25 * model[2].weight
+    torch.testing.assert_close(average.averaged_model[2].weight, expected, atol=1e-5, rtol=0)
+
+
+def test_load_average_into_one_schedule_with_its_count():
+    average = ModelAverage(plain_mlp(), [0.5, schedules.equal()], 0)
+    state, live = plain_mlp(seed=1).state_dict(), average.module[0].bias
+    with pytest.raises(ValueError, match="num_updates="):
+        average.load_average(state)
+    average.load_average(state, index=1, num_updates=3)
+    average.update_average()
+    expected = [live, (3 * state["0.bias"] + live) / 4]
+    torch.testing.assert_close([model[0].bias for model in average.averaged_models], expected)
+    with pytest.warns(UserWarning, match="will overwrite"):
+        ModelAverage(plain_mlp()).load_average(state, num_updates=3)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (lambda: plain_mlp(9).state_dict(), "has shape"),
+        (lambda: plain_mlp()[:3].state_dict(), "lacks 4.weight"),
+        (lambda: plain_mlp().append(nn.Linear(1, 1)).state_dict(), "extra 5.weight"),
+        (lambda: {k: v * math.nan for k, v in plain_mlp().state_dict().items()}, "not finite"),
+        (lambda: {"shadow_params": [*plain_mlp().parameters()]}, "in the place of 0.bias"),
+        (lambda: {"shadow_params": []}, "0 tensors"),
+        (lambda: {"model": {}, "epoch": 1}, "not a state dict"),
+        (lambda: "G_ema.pth", "torch.load"),
+    ],
+)
+def test_a_bad_average_changes_nothing(state, message):
+    average = trained(mlp())
+    before = snapshot(average)
+    with pytest.raises((ValueError, TypeError), match=message):
+        average.load_average(state())
+    assert_same(snapshot(average), before)
+
+
+class Standing(nn.Module):
+    """Sums its statistics while a flag is set, and divides by their count, as BigGAN's does."""
+
+    def __init__(self):
+        super().__init__()
+        self.accumulate = False
+        self.register_buffer("total", torch.zeros(3))
+        self.register_buffer("count", torch.zeros(1))
+
+    def forward(self, x):
+        if self.training and self.accumulate:
+            self.total += x.detach().mean(0)
+            self.count += 1
+        return x - (self.total / self.count if self.accumulate else self.total)
+
+
+def test_editing_keeps_a_users_routine():
+    average = trained(mlp().append(Standing()))
+    live, other, held = (
+        snapshot(average.module),
+        average.averaged_state_dict(0),
+        average.averaged_models[1],
+    )
+    with average.editing(1) as model:
+        model[5].accumulate = True
+        for step in range(3):
+            model.train()(batch(step)[0])
+        model[0].bias.data.add_(1)
+        expected = model.eval()(X)
+        with pytest.raises(RuntimeError, match=r"editing\(\)"):
+            average.update_average()
+    with average.swapped(1):
+        swapped = average.eval()(X)
+    for output in (held(X), swapped, average.ensemble(X)[1], copy.deepcopy(average).ensemble(X)[1]):
+        torch.testing.assert_close(output, expected)
+    assert_same((snapshot(average.module), average.averaged_state_dict(0)), (live, other))
+    assert not average.module[5].accumulate
+    average.update_average()
+    torch.testing.assert_close(held[5].count, torch.tensor([2.7]))
+
+
+def test_editing_keeps_precision_and_is_all_or_nothing():
+    average = ModelAverage(nn.Linear(2, 2).bfloat16(), 0.99, 0)
+    average.module.weight.data.add_(1)
+    average.update_average()
+    expected = snapshot(average)
+    with average.editing() as model:
+        model.weight.data[0, 0] = 3
+    expected["averages.weight"][0, 0, 0] = 3
+
+    def edit(value):
+        with average.editing() as model:
+            model.bias.data.fill_(value)
+            assert value != 7
+
+    for value, error in [(math.nan, ValueError), (7, AssertionError)]:
+        with pytest.raises(error):
+            edit(value)
+    assert_same(snapshot(average), expected)
+
+
+def own_step(model):
+    loss_of(model.requires_grad_(), 0).backward()
+    torch.optim.Adam(model.parameters(), fused=True).step()
+
+
+MISUSES = {
+    "load": lambda model: model.load_state_dict(model.state_dict()),
+    "load a part": lambda model: model[0].load_state_dict(plain_mlp(seed=4)[0].state_dict()),
+    "train": own_step,
+    "data": lambda model: model[2].weight.data.normal_(),
+    "statistics": lambda model: model.train()(X),
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
+def test_changing_an_averaged_model_outside_editing_is_told(misuse):
+    average = trained(mlp().append(nn.BatchNorm1d(3)))
+    with pytest.warns(UserWarning, match=r"load_average.*editing\(\)") as caught:
+        misuse(average.averaged_model), average.update_average(), average.update_average()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("updates", [0, 2])
+@pytest.mark.parametrize("where", ["bias", "target"])
+def test_the_advised_call_restores_a_model_that_is_not_finite(updates, where):
+    model = mlp(learnable=True)
+    average = ModelAverage(model, 0.9, 0)
+    train(model, updates, after=average.update_average)
+    expected = average.averaged_model(X)
+    (model[2].bias if where == "bias" else link(model[2]).target).data.fill_(math.nan)
+    with pytest.warns(RuntimeWarning, match=r"2\.\w+ is not finite.*copy_to_model"):
+        average.update_average()
+    average.copy_to_model()
+    torch.testing.assert_close(model(X), expected)
+    train(model, 2, after=average.update_average)
+    assert sigma(model[2].weight) == pytest.approx(1, abs=0.05)
+
+
+def test_settings_take_effect_or_raise():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight.data.zero_()
+    average = ModelAverage(layer, 0.9, 100)
+    average.beta, average.start_iteration = 0.5, 0
+    layer.weight.data.fill_(8)
+    average.update_average()
+    assert (average.beta, average.averaged_model.weight.item()) == (0.5, 4)
+    for name, value in [("beta", 2), ("beta", [0.1, 0.2]), ("every", 0), ("dtype", torch.float64)]:
+        with pytest.raises((ValueError, AttributeError), match=r"beta|every|cannot change"):
+            setattr(average, name, value)
+    average.module = nn.DataParallel(copy.deepcopy(layer))
+    average.module.module.weight.data.zero_()
+    average.update_average()
+    assert average.averaged_model.weight.item() == 2
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, base):
+        self.base, self.param_groups = base, base.param_groups
+
+    def zero_grad(self):
+        self.base.zero_grad()
+
+    def step(self):
+        self.base.step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.9)
+
+
+class Aliased(torch.optim.Adam):
+    def _step(self, closure=None):
+        return super().step(closure)
+
+    step = _step
+
+
+@pytest.mark.parametrize("make", [lambda p: Lookahead(torch.optim.Adam(p)), Aliased])
+def test_attaching_to_unusual_optimizers(make):
+    model = mlp()
+    torch.optim.Adam(model.parameters())  # from now on the parent class's step fires hooks too
+    optimizer, attached, manual = (
+        make(model.parameters()),
+        *(ModelAverage(model, 0.5, 0) for _ in "ab"),
+    )
+    handle = attached.attach(optimizer)
+    train(model, 3, optimizer, after=manual.update_average)
+    assert_same(attached.state_dict(), manual.state_dict())
+    with pytest.raises(ValueError, match="already attached"):
+        attached.attach(optimizer)
+    handle.remove()
+    train(model, 1, optimizer)
+    assert attached.num_updates_tracked == 3
