@@ -10,7 +10,8 @@ import normparam
 
 PACKAGE = Path(normparam.__file__).parent
 LEVELS = ["_checks", "_torch", "linalg", "layers", "checkpoints", "spectral", "functional"]
-LEVELS += ["averaging", "schedules", "posthoc", "diagnostics", "lightning", "the top", "cli"]
+LEVELS += ["averaging", "schedules", "posthoc", "diagnostics", "lightning", "transformers"]
+LEVELS += ["the top", "cli"]
 
 
 def imported(source, package):

@@ -37,8 +37,9 @@ def _after_method(optimizer: Optimizer, call: Call) -> RemovableHandle:
     @functools.wraps(type(optimizer).step)
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = inner(*args, **kwargs)
-        for each in calls.values():
-            each(None)
+        if not getattr(optimizer, "step_was_skipped", False):  # accelerate's, around DeepSpeed's
+            for each in calls.values():
+                each(None)
         return result
 
     vars(step).update(getattr(inner, "__dict__", {}))  # a scheduler's note that it has wrapped it

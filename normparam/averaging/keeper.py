@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.modules import Load
-from normparam._torch.wrappers import sharded_like, whole
-from normparam.averaging import saving, swapping
+from normparam._torch.wrappers import is_sharded, sharded_like, whole
+from normparam.averaging import imposing, saving, swapping
 from normparam.averaging.model_average import ModelAverage, refresh, tracker_of
 
 
@@ -34,11 +34,9 @@ class Keeper:
         if self.average is None or self.average.module is not model:
             self.average = ModelAverage(model, **self.arguments)
         if self.loaded:
-            tracker, load = tracker_of(self.average), Load({}, "", [], [], [], lambda: None)
-            own = saving.own_state(tracker)
-            for key, value in self.loaded.items():
-                like = own.get(key, value)
-                load.state[key] = sharded_like(value.to(like.device), like)
+            tracker = tracker_of(self.average)
+            state = _placed(self.loaded, saving.own_state(tracker))
+            load = Load(state, "", [], [], [], lambda: None)
             saving.load_own(tracker, load)
             self.loaded = {}
             faults = [f"It lacks {key}." for key in load.missing]
@@ -98,10 +96,47 @@ class Keeper:
             if inside and self.average is not None:
                 self.swap_in(self.average.module)
 
-    def state(self) -> dict[str, Tensor]:
-        """The averages and their clock, whole. With a sharded model every rank must ask."""
+    def state(self, wanted: bool = True) -> dict[str, Tensor]:
+        """The averages and their clock. Every rank must ask, even if it has not `wanted` them."""
         if self.loaded or self.average is None:
             return dict(self.loaded)
-        return {
-            key: whole(value) for key, value in saving.own_state(tracker_of(self.average)).items()
+        return _gathered(saving.own_state(tracker_of(self.average)), wanted)
+
+    def live_state(self, wanted: bool) -> dict[str, Tensor]:
+        """Likewise, all of the live model that `saving` an average overwrites."""
+        assert self.average is not None
+        tracker = tracker_of(self.average)
+        tracker.inventory.reshard()
+        behind = {id(p) for r in tracker.stored for p in imposing.parameters_behind(r.source)}
+        state = {
+            key: value.detach()
+            for key, value in tracker.model.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor)
+            and (id(value) in behind or not isinstance(value, nn.Parameter))
         }
+        return _gathered(state, wanted)
+
+
+def _gathered(state: Mapping[str, Tensor], wanted: bool) -> dict[str, Tensor]:
+    """Whole tensors. Gathered ones leave the device one by one, as they would not all fit."""
+    found = ((k, whole(v), is_sharded(v)) for k, v in state.items())
+    return {key: value.cpu() if sharded else value for key, value, sharded in found if wanted}
+
+
+def _placed(state: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        key: sharded_like(value.to(like[key].device), like[key]) if key in like else value
+        for key, value in state.items()
+    }
+
+
+def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Put back what `Keeper.live_state` gave."""
+    if not state:
+        return
+    own = model.state_dict()
+    if extra := [key for key in state if key not in own]:
+        raise RuntimeError(
+            f"The checkpoint has {extra[0]}, which the model lacks. Build the model as it was saved."
+        )
+    model.load_state_dict(_placed(state, own), strict=False)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 STACK, COUNTER = "averages", "num_updates_tracked"
+TRAINER_FILE = "model_average.pt"
 # Each other averager's counter, the prefix of its average, and that of its live model.
 FOREIGN = (
     ("n_averaged", "module.", None),

@@ -1,0 +1,291 @@
+import copy
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
+from oracles import assert_same, mlp
+from ranks import Ranks
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from normparam import fold
+from normparam.transformers import ModelAverageCallback
+
+TEXT = torch.randint(20, (48, 6), generator=torch.Generator().manual_seed(0))
+LABELS = TEXT.index_fill(1, torch.tensor(0), -100)
+DATA = [{"input_ids": x, "labels": y} for x, y in zip(TEXT, LABELS, strict=True)]
+
+
+def gpt():
+    torch.manual_seed(0)
+    sizes = {"n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=20, bos_token_id=0, eos_token_id=0, **sizes))
+
+
+def adapted():
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(gpt(), config)
+
+
+class Normalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.stats = mlp(), nn.BatchNorm1d(10)
+
+    def forward(self, input_ids, labels):
+        x = self.stats(nn.functional.one_hot(input_ids % 10, 10).sum(1).float())
+        return {"loss": (self.net(x) - labels[:, 1:2] / 20).square().mean()}
+
+
+def whole(state):
+    return {k: (v.full_tensor() if hasattr(v, "full_tensor") else v).clone() for k, v in state}
+
+
+class Trail(TrainerCallback):
+    """The live parameters before training and after each step."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.steps.append(whole((k, p.detach()) for k, p in model.named_parameters()))
+
+    on_train_begin = on_step_end
+
+    def ema(self, beta, steps):
+        mean = {k: v.double() for k, v in self.steps[0].items()}
+        for step in steps:
+            mean = {k: beta * v + (1 - beta) * self.steps[step][k] for k, v in mean.items()}
+        return {k: v.float() for k, v in mean.items()}
+
+
+def trainer_for(folder, model, *callbacks, kind=Trainer, **arguments):
+    settings = {
+        "max_steps": 6,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.05,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    args = TrainingArguments(str(folder), **settings | arguments)
+    return kind(model, args, train_dataset=DATA, eval_dataset=DATA[:8], callbacks=list(callbacks))
+
+
+def loss_of(model, parameters=None):
+    if parameters:
+        model.load_state_dict(parameters, strict=False)
+    return model.eval()(input_ids=TEXT[:8], labels=LABELS[:8])["loss"].item()
+
+
+def scores(trainer):
+    return [row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row]
+
+
+def reopened(build, folder):
+    if build is adapted:
+        return peft.PeftModel.from_pretrained(gpt(), folder)
+    return GPT2LMHeadModel.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("build", [gpt, adapted])
+def test_the_average_is_what_is_scored_saved_and_left(tmp_path, build):
+    plain, path, callback = Trail(), Trail(), ModelAverageCallback(0.7, 0)
+    trainer_for(tmp_path / "plain", build(), plain).train()
+    trainer = trainer_for(tmp_path, build(), path, callback)
+    trainer.train()
+    assert_same(path.steps, plain.steps)
+    assert callback.average.num_updates_tracked == 6
+    expected = [loss_of(build(), path.ema(0.7, range(1, n + 1))) for n in (2, 4, 6)]
+    assert scores(trainer) == pytest.approx(expected, abs=1e-5)
+    assert abs(loss_of(build(), path.steps[6]) - expected[-1]) > 1e-4
+    trainer.save_model(tmp_path / "final")
+    saved = [loss_of(reopened(build, tmp_path / name)) for name in ("checkpoint-4", "final")]
+    assert [*saved, loss_of(trainer.model)] == pytest.approx([*expected[1:], expected[2]], abs=1e-5)
+    assert not {"evaluate", "predict", "save_model"} & vars(trainer).keys()
+
+
+def test_a_frozen_base_is_not_stored(tmp_path):
+    trainer_for(tmp_path, adapted(), ModelAverageCallback(), max_steps=2).train()
+    stored = torch.load(tmp_path / "checkpoint-2/model_average.pt")
+    names = [*stored["live"], *(key for key in stored["average"] if key.startswith("averages."))]
+    assert len(names) == 4
+    assert all("lora_" in name for name in names)
+
+
+def test_a_parameter_that_may_be_thawed_is_averaged(tmp_path):
+    model, path, callback = gpt(), Trail(), ModelAverageCallback(0.7, 0)
+    late = model.transformer.ln_f.bias.requires_grad_(False)
+    thaw = TrainerCallback()
+    thaw.on_step_end = lambda *args, **kwargs: setattr(late, "requires_grad", True)
+    trainer = trainer_for(tmp_path, model, path, callback, thaw)
+    trainer.optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    trainer.train()
+    torch.testing.assert_close(late.data, path.ema(0.7, range(1, 7))["transformer.ln_f.bias"])
+
+
+@pytest.mark.parametrize("evaluate", [True, False])
+@pytest.mark.parametrize("build", [gpt, adapted, Normalized])
+def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, build, evaluate):
+    runs = []
+    for resume in (None, True):
+        path = Trail()
+        callback = ModelAverageCallback([0.7, 0.9], 1, evaluate_average=evaluate)
+        trainer = trainer_for(tmp_path, build(), callback, path)
+        trainer.train(resume)
+        runs.append([path.steps[-1], callback.average.state_dict(), scores(trainer)])
+        shutil.rmtree(tmp_path / "checkpoint-6")
+    assert len(path.steps) == 3
+    assert_same(runs[0][:2], runs[1][:2])
+    assert runs[0][2] == runs[1][2]
+
+
+def test_normalized_layers_are_saved_in_the_training_layout(tmp_path):
+    import safetensors.torch
+
+    callback = ModelAverageCallback(0.7, 0)
+    trainer = trainer_for(tmp_path, Normalized(), callback)
+    trainer.train()
+    model = Normalized()
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "checkpoint-6/model.safetensors"))
+    for each in (model, fold(trainer.model), callback.average.averaged_model):
+        assert loss_of(each) == pytest.approx(scores(trainer)[-1], abs=1e-5)
+
+
+def test_the_live_weights_can_be_scored_and_kept_instead(tmp_path):
+    path, callback = Trail(), ModelAverageCallback(0.7, 0, evaluate_average=False)
+    trainer = trainer_for(tmp_path, gpt(), path, callback)
+    trainer.train()
+    live = loss_of(gpt(), path.steps[6])
+    found = [scores(trainer)[-1], loss_of(reopened(gpt, tmp_path / "checkpoint-6"))]
+    assert [*found, loss_of(trainer.model)] == pytest.approx([live] * 3, abs=1e-5)
+    average = dict(callback.average.averaged_model.named_parameters())
+    torch.testing.assert_close(average, path.ema(0.7, range(1, 7)))
+
+
+BEST = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+@pytest.mark.parametrize("build", [gpt, adapted])
+def test_the_best_model_is_the_one_that_was_scored(tmp_path, build, only_model):
+    callback = ModelAverageCallback(0.7, 0)
+    trainer = trainer_for(tmp_path, build(), callback, save_only_model=only_model, **BEST)
+    trainer.train()
+    best, last = max(scores(trainer)), scores(trainer)[-1]
+    assert best > last + 1e-4
+    models = (trainer.model, callback.average.averaged_model)
+    found = [*map(loss_of, models), trainer.evaluate()["eval_loss"]]
+    assert found == pytest.approx([best] * 3, abs=1e-5)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_step_that_the_scaler_skips_does_not_count(tmp_path, optim):
+    class Overflowing(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            return loss * torch.inf if self.state.global_step == 2 else loss
+
+    path, callback = Trail(), ModelAverageCallback(0.7, 0)
+    arguments = {"optim": optim, "eval_strategy": "no", "max_grad_norm": 0}
+    trainer = trainer_for(tmp_path, gpt(), path, callback, kind=Overflowing, **arguments)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 4.0)
+    trainer.train()
+    assert_same(path.steps[2], path.steps[3])
+    assert callback.average.num_updates_tracked == 5
+    torch.testing.assert_close(
+        dict(trainer.model.named_parameters()), path.ema(0.7, [1, 2, 4, 5, 6])
+    )
+
+
+def test_what_cannot_be_done_is_told(tmp_path):
+    trainer_for(tmp_path, gpt(), max_steps=2).train()
+    with pytest.warns(UserWarning, match="has no model_average.pt.*starts afresh"):
+        trainer_for(tmp_path, gpt(), ModelAverageCallback(), max_steps=4).train(True)
+    with pytest.raises(RuntimeError, match="has 1 averages, not 2"):
+        trainer_for(tmp_path, gpt(), ModelAverageCallback([0.5, 0.9])).train(True)
+    with pytest.raises(ValueError, match="one ModelAverageCallback"):
+        trainer_for(tmp_path, gpt(), ModelAverageCallback(), ModelAverageCallback()).train()
+    with pytest.raises(ValueError, match="beta"):
+        ModelAverageCallback(2.0)
+    with pytest.raises(TypeError, match="decay"):
+        ModelAverageCallback(decay=0.9)
+
+
+def test_training_again_after_an_interruption_updates_once_a_step(tmp_path):
+    stop, callback = TrainerCallback(), ModelAverageCallback(0.7, 0)
+    stop.on_save = mock.Mock(side_effect=[KeyboardInterrupt, None, None])
+    trainer = trainer_for(tmp_path, gpt(), callback, stop)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train(True)
+    assert callback.average.num_updates_tracked == 6
+
+
+def sharding(kind):
+    """accelerate offers FSDP only on accelerators, so it is switched on by hand."""
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["GPT2Block"],
+        state_dict_type=kind,
+    )
+
+    def build(**arguments):
+        accelerator = Accelerator(**arguments)
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = copy.copy(plugin)
+        return accelerator
+
+    return mock.patch.object(transformers.trainer, "Accelerator", build)
+
+
+def on_two_ranks(rank, folder, fsdp):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    runs = []
+    for resume in (None, str(folder / "checkpoint-4")):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        path, callback = Trail(), ModelAverageCallback(0.7, 0)
+        with sharding(fsdp) if fsdp else mock.MagicMock():
+            trainer = trainer_for(folder, gpt(), callback, path, ddp_backend="gloo", **BEST)
+        trainer.train(resume)
+        sharded = hasattr(next(trainer.model.parameters()), "full_tensor")
+        assert sharded if fsdp else type(trainer.model_wrapped).__name__.startswith("Distributed")
+        dist.barrier()
+        last = torch.load(Path(folder, "checkpoint-6/model_average.pt"))
+        runs.append([path.steps[-1], last])
+        if resume is None:
+            means = [path.ema(0.7, range(1, n + 1)) for n in (2, 4, 6)]
+            expected = [loss_of(gpt(), mean) for mean in means]
+            assert scores(trainer) == pytest.approx(expected, abs=1e-5)
+            assert max(expected) > expected[-1] + 1e-4
+        best = means[expected.index(max(expected))]
+        torch.testing.assert_close(whole(trainer.model.named_parameters()), best)
+        dist.barrier()
+    assert_same(*runs)
+    if fsdp != "SHARDED_STATE_DICT":
+        assert loss_of(reopened(gpt, folder / "checkpoint-6")) == pytest.approx(expected[-1])
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pair = Ranks(tmp_path_factory)
+    yield pair
+    pair.stop()
+
+
+@pytest.mark.parametrize("fsdp", [None, "FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_ddp_and_fsdp2(ranks, tmp_path, fsdp):
+    ranks.run(on_two_ranks, tmp_path, fsdp)
