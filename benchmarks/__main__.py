@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, averaging, certified, counts, files, overhead, situations
+from benchmarks import accuracy, adapters, averaging, certified, counts, files, overhead, situations
 from benchmarks.harness import Setup
 
 SECTIONS = {
@@ -18,7 +18,7 @@ SECTIONS = {
         *(overhead.eager, overhead.cached, overhead.compiled, overhead.large_batch),
         *(overhead.registration, overhead.memory, overhead.scaling),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
-        *(averaging.averaging, averaging.averaging_scaling),
+        *(averaging.averaging, averaging.averaging_scaling, adapters.adapters),
         *(certified.certified, files.files, situations.situations),
     )
 }

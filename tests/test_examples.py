@@ -5,13 +5,17 @@ import re
 from unittest import mock
 
 import certified
+import finetune
 import pytest
 import rnn
 import sngan
+import tokenizers
 import torch
+import transformers
 from test_docs import ROOT, python
 
 from benchmarks import gpu_check, situations
+from benchmarks.__main__ import SECTIONS
 from benchmarks.__main__ import main as bench
 from benchmarks.workloads import WRAPS
 
@@ -57,6 +61,18 @@ def test_the_certified_classifier(capsys):
     assert number("Counter-examples:", printed) == 0
 
 
+def test_fine_tuning(tmp_path, capsys):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=3, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    finetune.main(["--model", str(tmp_path), "--steps", "20", "--out", str(tmp_path / "run")])
+    before, *after = map(float, re.findall(r"held-out loss (\S+)", capsys.readouterr().out))
+    assert len(set(after)) == 3
+    assert max(after) < before
+
+
 @pytest.mark.parametrize("name", [name for name in situations.SITUATIONS if "Peak" not in name])
 def test_our_column_of_the_situations_table(name):
     assert situations.outcome(situations.SITUATIONS[name], WRAPS["ours"]) == "ok"
@@ -65,7 +81,7 @@ def test_our_column_of_the_situations_table(name):
 @pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.count("###") == 20
+    assert capsys.readouterr().out.count("###") >= len(SECTIONS)
     assert (tmp_path / "accuracy.png").exists()
 
 

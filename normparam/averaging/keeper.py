@@ -137,6 +137,6 @@ def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     own = model.state_dict()
     if extra := [key for key in state if key not in own]:
         raise RuntimeError(
-            f"The checkpoint has {extra[0]}, which the model lacks. Build the model as it was saved."
+            f"The checkpoint has {extra[0]}, which the model lacks. Build it as it was saved."
         )
     model.load_state_dict(_placed(state, own), strict=False)

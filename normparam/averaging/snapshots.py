@@ -24,7 +24,7 @@ from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
 
-_METADATA = "normparam.snapshot"
+METADATA = "normparam.snapshot"
 _NAME = re.compile(r"snapshot-(\d+)-(\d+)\.safetensors")
 _runs: weakref.WeakKeyDictionary[Tracker, dict[object, str]] = weakref.WeakKeyDictionary()
 
@@ -74,7 +74,7 @@ def read_header(path: Path) -> Snapshot:
     library = _safetensors()
     try:
         with library.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_METADATA)
+            text = (file.metadata() or {}).get(METADATA)
     except (library.SafetensorError, OSError) as error:
         raise ValueError(f"{path} is cut off or damaged. Restore it, or remove it.") from error
     if text is None:
@@ -146,7 +146,7 @@ def save_snapshot(average: ModelAverage, folder: str | os.PathLike[str]) -> list
         header["previous"] = [before.step, before.digest] if before and before.run == run else None
         _warn_if_replacing(path, digest)
         with atomically(path) as scratch:
-            library.torch.save_file(tensors, scratch, {_METADATA: json.dumps(header)})
+            library.torch.save_file(tensors, scratch, {METADATA: json.dumps(header)})
     return paths
 
 

@@ -22,10 +22,12 @@ def shares(weights: Iterable[float] | None, count: int) -> list[float]:
     given = [1.0] * count if weights is None else [float(weight) for weight in weights]
     if len(given) != count:
         raise ValueError(f"There are {len(given)} weights for {count} models. Give one for each.")
-    if not (all(0 <= weight < math.inf for weight in given) and sum(given) > 0):
+    if not (all(0 <= weight < math.inf for weight in given) and any(given)):
         raise ValueError(
             f"The weights {given} are not allowed. Give finite numbers of 0 or more, not all 0."
         )
+    if sum(given) == math.inf:
+        given = [weight / max(given) for weight in given]
     return [weight / sum(given) for weight in given]
 
 

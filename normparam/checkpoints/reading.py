@@ -172,7 +172,8 @@ def read(entry: Entry, state: Mapping[str, Any], dim: int | None = None) -> Read
     elif entry.layout == layouts.HOOK_V0:
         stored = parts["applied"]
         sigma = (on_host(raw) * on_host(stored).conj()).sum().real / on_host(stored).norm() ** 2
-        axis = from_vectors(entry.name, raw, parts["u"], None, dim).dim
+        # RealSN has the same keys, with a vector that is shaped like an image.
+        axis = from_vectors(entry.name, raw, u, None, dim).dim if (u := parts["u"]).ndim == 1 else 0
         return Reading(raw, float(sigma), axis, stored)
     elif "u" not in parts:
         return Reading(raw, max(float(on_host(raw).norm()), 1e-12))

@@ -9,33 +9,31 @@ from pathlib import Path
 from typing import Any
 
 import click
-import torch
-from rich.console import Console
-from rich.progress import track
-from torch import Tensor
 
 import normparam
 from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.converting import Dims, folded_items
-from normparam.checkpoints.mean import RunningMean, is_blendable, shares
 from normparam.checkpoints.reading import AmbiguousAxisError
-from normparam.cli import display, files, finding
+from normparam.cli import averaging, display, files, folders
+from normparam.cli.inputs import Choice, Input
 from normparam.diagnostics import plots
 
 _PATH = click.Path(path_type=Path, readable=False)
+_COUNT = click.IntRange(min=1)
 
 
 @contextlib.contextmanager
-def _one_line(about: Path | None = None) -> Iterator[None]:
+def _one_line() -> Iterator[None]:
     """Turn what a bad file or option raises into a one-line error."""
     try:
         yield
     except (ValueError, TypeError, LookupError, OSError, ImportError, RuntimeError) as error:
-        message = str(error)
+        message, about = str(error), getattr(error, "about", None)
         if isinstance(error, AmbiguousAxisError):
             message = f"{error.cause} Pass --dim '{error.name}=0' or =1; the name may be a glob."
+        named = about is None or message.startswith(f"{about} ")
         raise click.ClickException(
-            display.printable(f"{about}: {message}" if about else message)
+            display.printable(message if named else f"{about}: {message}")
         ) from error
 
 
@@ -58,7 +56,12 @@ def _parse_weights(_: click.Context, __: click.Parameter, text: str | None) -> l
 
 def _file_options(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--force", is_flag=True, help="Replace an output file that exists."),
+        click.option("--force", is_flag=True, help="Replace an output that exists."),
+        click.option(
+            "--trust-dcp",
+            is_flag=True,
+            help="Read distributed checkpoints, whose metadata is a pickle that can run code.",
+        ),
         click.option("--keep-prefixes", is_flag=True, help="Keep module. and _orig_mod. in keys."),
         click.option(
             "--dim",
@@ -75,21 +78,9 @@ def _file_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def _read(path: Path, key: str | None, keep_prefixes: bool) -> tuple[str, dict[str, Any]]:
-    contents = files.load(path)
-    with _one_line(path):
-        name, state = finding.find_model(contents, key)
-        return name, state if keep_prefixes else finding.without_wrappers(state)
-
-
-def _check_output(output: Path, inputs: Sequence[Path], force: bool) -> None:
-    shards = [shard for path in inputs for shard in files.shard_paths(path)]
-    files.check_output(output, [*inputs, *shards], force)
-
-
 def _write(state: dict[str, Any], output: Path) -> None:
     files.save(state, output)
-    click.echo(display.printable(f"Wrote {len(state)} tensors to {output}"))
+    display.say(f"Wrote {len(state)} tensors to {output}")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -105,20 +96,14 @@ def command() -> None:
 @_file_options
 @_one_line()
 def inspect(
-    file: Path,
-    as_json: bool,
-    plot: Path | None,
-    key: str | None,
-    dims: Dims,
-    keep_prefixes: bool,
-    force: bool,
+    file: Path, as_json: bool, plot: Path | None, dims: Dims, force: bool, **choice: Any
 ) -> None:
     """Show the layout, and each layer's stored estimate beside its true norm."""
+    source = Input(folders.one_model(file), Choice(**choice))
     if plot is not None:
-        _check_output(plot, [file], force)
-    name, state = _read(file, key, keep_prefixes)
-    with _one_line(file):
-        facts = display.describe(state, name, dims)
+        files.check_output(plot, source.files, force)
+    with files.about(file):
+        facts = display.describe(source.read(), source.name, dims)
     if plot is not None:
         ratios = {
             display.printable(row["name"]): row["true_norm"] / row["stored_estimate"]
@@ -140,49 +125,23 @@ def inspect(
 @click.argument("output", metavar="OUT", type=_PATH)
 @_file_options
 @_one_line()
-def fold(
-    source: Path, output: Path, key: str | None, dims: Dims, keep_prefixes: bool, force: bool
-) -> None:
+def fold(source: Path, output: Path, dims: Dims, force: bool, **choice: Any) -> None:
     """Write plain weights: the ones that the saved layers applied."""
-    _check_output(output, [source], force)
-    _, state = _read(source, key, keep_prefixes)
-    with _one_line(source):
-        folded = dict(folded_items(state, None, dims))
+    model = Input(folders.one_model(source), Choice(**choice))
+    files.check_output(output, model.files, force)
+    with files.about(source):
+        folded = dict(folded_items(model.read(), None, dims))
     _write(folded, output)
-
-
-def _mean_of_files(
-    paths: Sequence[Path], parts: Sequence[float], key: str | None, dims: Dims, keep_prefixes: bool
-) -> dict[str, Any]:
-    signs: set[str] = set()
-    mean = RunningMean(signs)
-    dtypes: dict[str, torch.dtype] = {}
-    extras: dict[str, Any] = {}
-
-    def tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-        _, state = _read(path, key, keep_prefixes)
-        with _one_line(path):
-            for name, value in folded_items(state, None, dims):
-                if not isinstance(value, Tensor):
-                    extras.setdefault(name, value)
-                    continue
-                indices = state.get(f"{name[:-1]}h") if name.rpartition(".")[2] == "s" else None
-                if isinstance(indices, Tensor) and not is_blendable(indices):  # a count sketch
-                    signs.add(name)
-                dtypes[name] = torch.promote_types(dtypes.get(name, value.dtype), value.dtype)
-                yield name, value
-
-    console = Console(stderr=True)
-    used = [(path, part) for path, part in zip(paths, parts, strict=True) if part]
-    for path, part in track(used, "Averaging", console=console, disable=not console.is_terminal):
-        mean.add(tensors(path), part, str(path))
-    return {name: mean.mean.pop(name).to(dtype) for name, dtype in dtypes.items()} | extras
+    display.say(*model.note())
 
 
 @command.command()
-@click.argument("inputs", metavar="FILES...", type=_PATH, nargs=-1, required=True)
-@click.option("-o", "--output", type=_PATH, required=True, help="The file to write.")
-@click.option("--weights", callback=_parse_weights, metavar="W1,W2,...", help="One for each file.")
+@click.argument("inputs", metavar="CHECKPOINTS...", type=_PATH, nargs=-1, required=True)
+@click.option("-o", "--output", type=_PATH, required=True, help="The file or folder to write.")
+@click.option("--last", type=_COUNT, metavar="N", help="Take only the N with the highest steps.")
+@click.option("--weights", callback=_parse_weights, metavar="W1,W2,...", help="One for each.")
+@click.option("--ema", type=float, metavar="BETA", help="A moving average, in the order of steps.")
+@click.option("--rank", type=_COUNT, metavar="R", help="For LoRA: the nearest adapter of rank R.")
 @click.option("--width", type=float, help="Post-hoc EMA of this width, from one snapshot folder.")
 @click.option("--step", type=int, help="With --width: the step to end at. The last by default.")
 @click.option("--allow-missing", is_flag=True, help="With --width: allow deleted snapshots.")
@@ -191,25 +150,24 @@ def _mean_of_files(
 def average(
     inputs: Sequence[Path],
     output: Path,
+    last: int | None,
     weights: list[float] | None,
+    ema: float | None,
+    rank: int | None,
     width: float | None,
     step: int | None,
     allow_missing: bool,
-    key: str | None,
     dims: Dims,
-    keep_prefixes: bool,
     force: bool,
+    **choice: Any,
 ) -> None:
-    """Write the mean of the files' applied weights, or a post-hoc EMA from a snapshot folder."""
+    """Write the mean of files, of checkpoint folders, or of the checkpoints in a run's folder."""
     if width is None:
-        if step is not None or allow_missing or inputs[0].is_dir():
-            raise ValueError(
-                "A snapshot folder, --step and --allow-missing need --width, such as 0.08."
-            )
-        parts = shares(weights, len(inputs))
-        _check_output(output, inputs, force)
-        return _write(_mean_of_files(inputs, parts, key, dims, keep_prefixes), output)
-    if len(inputs) > 1 or weights or key or dims or keep_prefixes:
+        if step is not None or allow_missing:
+            raise ValueError("--step and --allow-missing need --width, such as 0.08.")
+        mix = averaging.choose(inputs, last, weights, ema)
+        return averaging.write(mix, inputs, output, Choice(**choice), dims, rank, force)
+    if inputs[1:] or last or weights or ema is not None or rank or dims or any(choice.values()):
         raise ValueError(
             "--width takes one snapshot folder. Leave out other files and their options."
         )

@@ -22,6 +22,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
+
+
 def _layer(entry: layouts.Entry, state: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
     row: dict[str, Any] = {"name": entry.name, "layout": entry.layout}
     try:
@@ -29,9 +34,11 @@ def _layer(entry: layouts.Entry, state: Mapping[str, Any], dims: Dims) -> dict[s
     except UnknownParametrizationError:
         return row | dict.fromkeys(("shape", "stored_estimate", "true_norm", "applied_norm"))
     norm = true_norm(reading.raw, reading.dim, reading.conv)
+    # Weight norm and scaled weights are read as they are applied.
+    stored = state[entry.keys["raw"]] if reading.sigma is None and "raw" in entry.keys else None
     numbers = {
         "stored_estimate": reading.estimate or reading.sigma,
-        "true_norm": norm,
+        "true_norm": norm if stored is None else true_norm(stored, reading.dim),
         "applied_norm": norm / abs(reading.sigma or 1.0),
     }
     finite = {k: v if v is not None and math.isfinite(v) else None for k, v in numbers.items()}

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
+import datetime
 import json
+import pathlib
 import pickle
 import re
 import types
 import warnings
-from collections.abc import Iterable, Mapping
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,29 +23,37 @@ import torch
 from torch import Tensor
 
 from normparam.checkpoints.atomic import atomically
+from normparam.cli import limits
 
-_INDEX_LIMIT = 2**26
+
+@contextlib.contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Have an error of the block name the file."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault("about", path)
+        raise
 
 
 def _inert_types() -> list[Any]:
     """Plain data that training scripts save beside their weights. None of it runs code."""
     scalar: Any = numpy.float64(0).__reduce__()[0]
     array: Any = numpy.zeros(0).__reduce__()[0]
-    numeric = [type(numpy.dtype(code)) for code in "?bBhHiIlLefd"]
-    old_names = [
+    dtypes = [type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdFDSUOMm"]
+    renamed = [
         (scalar, "numpy.core.multiarray.scalar"),
         (array, "numpy.core.multiarray._reconstruct"),
+        *(
+            (getattr(pathlib, f"Pure{system}Path"), f"{module}.{pure}{system}Path")
+            for module in ("pathlib", "pathlib._local")
+            for pure in ("", "Pure")
+            for system in ("Posix", "Windows")
+        ),
     ]
-    return [
-        argparse.Namespace,
-        types.SimpleNamespace,
-        scalar,
-        array,
-        numpy.ndarray,
-        numpy.dtype,
-        *numeric,
-        *old_names,
-    ]
+    plain = [argparse.Namespace, types.SimpleNamespace, range, slice, frozenset]
+    times = [datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone]
+    return [*plain, *times, scalar, array, numpy.ndarray, numpy.dtype, *dtypes, *renamed]
 
 
 def _kind(path: Path) -> str:
@@ -65,7 +77,39 @@ def _kind(path: Path) -> str:
     raise ValueError(f"{path} is not a torch or safetensors file. Pass a checkpoint.")
 
 
+def _unpacked_size(path: Path) -> int:
+    """0 unless it has been zipped anew with compression, which torch cannot map."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    return sum(m.file_size for m in members) if any(m.compress_type for m in members) else 0
+
+
+def _why_unread(path: Path, error: Exception) -> str:
+    export = (
+        "Where you trust the file and have its code, export the weights: "
+        'torch.save(model.state_dict(), "weights.pt").'
+    )
+    text = str(error) if isinstance(error, pickle.UnpicklingError) else ""
+    if "TorchScript" in str(error):
+        return f"{path} holds pickled code (TorchScript), which is not loaded here. {export}"
+    if refused := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", text):
+        name = refused[1] or refused[2]
+        return f"{path} holds pickled code ({name}), which is not loaded here. {export}"
+    if re.search(r"Unsupported operand (149|140|66|67)\b", text):  # FRAME and its like
+        return (
+            f"{path} has pickle protocol 3 or later, which torch cannot load safely. Where you "
+            "trust the file, load it and torch.save it with the default protocol."
+        )
+    return f"{path} is cut off, damaged or not a torch file. Save or download it again."
+
+
 def _load_torch(path: Path, zipped: bool) -> Any:
+    try:
+        unpacked = _unpacked_size(path) if zipped else 0
+    except (zipfile.BadZipFile, NotImplementedError) as error:
+        raise ValueError(_why_unread(path, error)) from error
+    with about(path):
+        limits.check_size(unpacked, path.stat().st_size)
     try:
         with (
             warnings.catch_warnings(),
@@ -74,23 +118,25 @@ def _load_torch(path: Path, zipped: bool) -> Any:
         ):
             warnings.simplefilter("ignore")
             # Mapping needs the name, but torch trusts a name that ends in .safetensors.
-            mapped = zipped and path.suffix != ".safetensors"
+            mapped = zipped and not unpacked and path.suffix != ".safetensors"
             return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a damaged pickle can raise anything
-        refused = (
-            re.search(r"GLOBAL (\S+)", str(error))
-            if isinstance(error, pickle.UnpicklingError)
-            else None
-        )
-        if refused or "TorchScript" in str(error):
-            raise ValueError(
-                f"{path} holds pickled code ({refused[1] if refused else 'TorchScript'}), which is "
-                "not loaded here. Where you trust the file and have its code, export the weights: "
-                'torch.save(model.state_dict(), "weights.pt").'
-            ) from error
+        raise ValueError(_why_unread(path, error)) from error
+
+
+def parse_json(data: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(data)}
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(
-            f"{path} is cut off, damaged or not a torch file. Save or download it again."
+            f"{path} is not a valid JSON object of under {limits.MAX_JSON // 2**20} MiB. Use the "
+            "file as it was saved."
         ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return parse_json(file.read(limits.MAX_JSON), path)
 
 
 def shard_paths(path: Path) -> dict[Path, list[str]]:
@@ -99,11 +145,9 @@ def shard_paths(path: Path) -> dict[Path, list[str]]:
         return {}
     shards = collections.defaultdict(list)
     try:
-        with path.open("rb") as file:
-            listed = json.loads(file.read(_INDEX_LIMIT))["weight_map"].items()
-        for key, name in listed:
+        for key, name in read_json(path)["weight_map"].items():
             shards[Path(name)].append(key)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f'{path} is not valid JSON with a "weight_map". Pass a checkpoint or its shard index.'
         ) from error
@@ -112,29 +156,33 @@ def shard_paths(path: Path) -> dict[Path, list[str]]:
     return {path.parent / name: keys for name, keys in shards.items()}
 
 
-def _load_one(path: Path) -> Any:
-    kind = _kind(path)
-    if kind != "safetensors":
-        return _load_torch(path, kind == "zip")
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut off or damaged. Save or download it again.") from error
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    """What the header of a safetensors file says beside its tensors."""
+    if not path.is_file() or _kind(path) != "safetensors":
+        return {}
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
 def load(path: Path) -> Any:
-    """The file's contents on the CPU, memory-mapped where its format allows."""
-    shards = shard_paths(path)
-    if not shards:
-        return _load_one(path)
-    state = {}
-    for shard, keys in shards.items():
-        tensors = _load_one(shard)
-        for key in keys:
-            if not isinstance(tensors, Mapping) or key not in tensors:
-                raise ValueError(f"{shard} lacks {key}, which {path} lists. Download both again.")
-            state[key] = tensors[key]
-    return state
+    """One file's contents on the CPU, memory-mapped where its format allows."""
+    if (kind := _kind(path)) == "safetensors":
+        with _opened(path) as file:
+            contents = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    else:
+        contents = _load_torch(path, kind == "zip")
+    with about(path):
+        limits.check_contents(contents, path.stat().st_size)
+    return contents
 
 
 def check_output(output: Path, inputs: Iterable[Path], force: bool) -> None:
@@ -162,11 +210,20 @@ def _unshared(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def save(state: Mapping[str, Any], output: Path) -> None:
+def save(state: Mapping[str, Any], output: Path, header: Mapping[str, str] | None = None) -> None:
     """Write safetensors if the name ends that way, else a torch file."""
-    with atomically(output) as scratch:
-        if output.suffix.lower() == ".safetensors":
-            safetensors.torch.save_file(_unshared(state), scratch, {"format": "pt"})
-        else:
-            with scratch.open("wb") as file:
-                torch.save(dict(state), file)
+    try:
+        with atomically(output) as scratch:
+            if output.suffix.lower() == ".safetensors":
+                metadata = {**(header or {}), "format": "pt"}
+                safetensors.torch.save_file(_unshared(state), scratch, metadata)
+            else:
+                with scratch.open("wb") as file:
+                    torch.save(dict(state), file)
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        # torch's writer hides the system's error behind an assertion of its own.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(
+            f"{output.name} could not be written ({getattr(cause, 'strerror', None) or cause}). "
+            "Free some space, or write it elsewhere."
+        ) from error

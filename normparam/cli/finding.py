@@ -3,110 +3,192 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam._torch.wrappers import COMPILED_PREFIX
+from normparam.checkpoints import detect
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under, without_used_scales
 from normparam.checkpoints.mean import is_blendable
+from normparam.cli.limits import MAX_AVERAGES, Place, children, leaves
 
-MAX_DEPTH = 16
 State = dict[str, Any]
+_MODEL_NAME = re.compile(r"model|net|state_dict|params|weights|(?<![a-z])ema|generator", re.I)
 
 
-def _split_container(state: State) -> dict[str, State]:
+class _Candidate(NamedTuple):
+    place: Place
+    stored: State
+    """The dict that it is, or is in."""
+    build: Callable[[], State]
+
+
+def units(state: State) -> dict[str, list[str]]:
+    """The keys that make up each tensor that the model applies, raw first, by its plain name."""
+    entries = {key: entry for entry in detect(state) for key in entry.keys.values()}
+    found: dict[str, list[str]] = {}
+    for key in state:
+        entry = entries.get(key)
+        keys = found.setdefault(entry.name if entry else key, [])
+        is_raw = entry and key in (entry.keys.get("raw"), entry.keys.get("original"))
+        keys.insert(0 if is_raw else len(keys), key)
+    return found
+
+
+def _average(stack: State, live: State, index: int) -> State:
+    """One row of a ModelAverage's stack, and from the live model what it does not store."""
+    model = {key: rows[index % len(rows)].clone() for key, rows in stack.items()}
+    parts = units(live)
+    # A tied tensor is averaged once, under its first name. Not every format shows the tie.
+    firsts = collections.defaultdict(list)
+    for name in parts.keys() & stack.keys():
+        firsts[getattr(live[parts[name][0]], "shape", None)].append(name)
+    for name, keys in parts.items():
+        if name in stack or stack.keys() & keys or name.rpartition("_")[0] in stack:
+            continue
+        value = live[keys[0]]
+        alike = firsts[value.shape] if isinstance(value, Tensor) and is_blendable(value) else []
+        twins = [n for n in alike if live[parts[n][0]].data_ptr() == value.data_ptr()] or [
+            n for n in alike if torch.equal(live[parts[n][0]], value) and value.std() > 0
+        ]
+        model.update({name: model[twins[0]]} if twins else {key: live[key] for key in keys})
+    return model
+
+
+def _split_container(state: State) -> dict[str, Callable[[], State]]:
     """The models in an averager's state dict, by name; or the dict itself, under ""."""
     if COUNTER in state and (stack := under(state, f"{STACK}.")):
-        count = max(len(rows) for rows in stack.values())
-        models = {
-            f"{STACK}.{index}": {
-                key: rows[index % len(rows)].clone() for key, rows in stack.items()
-            }
-            for index in range(count)
-        }
+        counts = {len(v) if isinstance(v, Tensor) and v.ndim else 0 for v in stack.values()}
+        if not 0 < min(counts) <= max(counts) <= MAX_AVERAGES:
+            raise ValueError(
+                f"Its stack of averages must have 1 to {MAX_AVERAGES} rows. Use a good copy."
+            )
         live = under(state, "module.")
-        # A tied tensor is averaged once, under its first name.
-        names = {v.data_ptr(): k for k, v in live.items() if k in stack and v.numel()}
-        for key, value in live.items():
-            if key not in stack and isinstance(value, Tensor) and value.data_ptr() in names:
-                for model in models.values():
-                    model[key] = model[names[value.data_ptr()]]
-        return {**models, **({"module": live} if live else {})}
+        models: dict[str, Callable[[], State]] = {
+            f"{STACK}.{index}": functools.partial(_average, stack, live, index)
+            for index in range(max(counts))
+        }
+        return {**models, **({"module": live.copy} if live else {})}
     for counter, *prefixes in FOREIGN:
-        models = {prefix[:-1]: under(state, prefix) for prefix in prefixes if prefix}
-        if counter in state and next(iter(models.values())):
-            return {name: without_used_scales(model) for name, model in models.items() if model}
-    return {"": state}
+        found = {prefix[:-1]: under(state, prefix) for prefix in prefixes if prefix}
+        if counter in state and next(iter(found.values())):
+            return {name: without_used_scales(model).copy for name, model in found.items() if model}
+    return {"": state.copy}
 
 
-def _search(value: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, State]]:
-    if not isinstance(value, Mapping | list | tuple) or id(value) in seen:
+def _search(
+    value: Any, place: Place, seen: dict[int, Place], aliases: dict[str, str]
+) -> Iterator[tuple[str, _Candidate]]:
+    if not (items := children(value)):
         return
-    seen.add(id(value))
-    if len(path) > MAX_DEPTH:
-        raise ValueError(
-            f"It nests more than {MAX_DEPTH} deep. Save the state dict nearer the top."
-        )
-    items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+    if id(value) in seen:
+        aliases["/".join(place)] = "/".join(seen[id(value)])
+        return
+    seen[id(value)] = place
     if {"state", "param_groups"} <= {key for key, _ in items}:
         return  # an optimizer
     inner = [
         found
         for key, item in items
         if not str(key).endswith(EXTRA_STATE_KEY)
-        for found in _search(item, (*path, str(key)), seen)
+        for found in _search(item, (*place, str(key)), seen, aliases)
     ]
     yield from inner
     own = {
         key: item
         for key, item in items
-        if isinstance(key, str) and (isinstance(item, Tensor) or key.endswith(EXTRA_STATE_KEY))
+        if isinstance(key, str)
+        and (isinstance(item, Tensor) or key.endswith((EXTRA_STATE_KEY, "_packed_params")))
     }
-    weights = [k for k, v in own.items() if isinstance(v, Tensor) and is_blendable(v) and v.ndim]
+    weights = [
+        key
+        for key, item in own.items()
+        if key.endswith("_packed_params") or (isinstance(item, Tensor) and _is_weight(item))
+    ]
     # Beside a nested model, loose tensors (fixed noise, a loss history) are not a second one.
     if any(not inner or "." in key or key.startswith("weight") for key in weights):
-        for name, model in _split_container(own).items():
-            yield "/".join((*path, name) if name else path) or ".", model
+        for name, build in _split_container(own).items():
+            yield "/".join((*place, name) if name else place) or ".", _Candidate(place, own, build)
 
 
-def _looks_like_weights(state: State) -> bool:
-    return any("." in key or key.startswith(("weight", "bias")) for key in state)
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.ndim > (0 if is_blendable(tensor) else 1)
 
 
-def without_wrappers(state: State) -> State:
-    """Drop each `_orig_mod.`, and each `module.` that is all its parent holds."""
+def _likely(models: dict[str, _Candidate]) -> dict[str, _Candidate]:
+    """Without those that are plainly a history or a sample, such as {"loss": tensor}."""
+    stored = {id(model.stored): model.stored for model in models.values()}
+    named = {
+        at
+        for at, state in stored.items()
+        if any("." in key or key.startswith(("weight", "bias")) for key in state)
+    }
+    wide = {at for at, s in stored.items() if any(getattr(v, "ndim", 0) > 1 for v in s.values())}
+    return {
+        name: model
+        for name, model in models.items()
+        if id(model.stored) in (named if named & wide else named | wide)
+        or not named
+        or _MODEL_NAME.search(name.rpartition("/")[2])
+    }
+
+
+def plain_names(state: State) -> dict[str, str]:
+    """Each key without `_orig_mod.`, and without a `module.` that is all its parent holds."""
     paths = [[part for part in key.split(".") if part != COMPILED_PREFIX] for key in state]
-    children = collections.defaultdict(set)
+    root: dict[str, Any] = {}
     for parts in paths:
-        for at, part in enumerate(parts):
-            children[tuple(parts[:at])].add(part)
-    keys = [
-        ".".join(
-            part
-            for at, part in enumerate(parts)
-            if at == len(parts) - 1 or children[tuple(parts[:at])] != {"module"}
-        )
-        for parts in paths
-    ]
+        functools.reduce(lambda node, part: node.setdefault(part, {}), parts, root)
+    keys = []
+    for parts in paths:
+        node, kept = root, []
+        for part in parts[:-1]:
+            kept += [] if node.keys() == {"module"} else [part]
+            node = node[part]
+        keys.append(".".join(kept + parts[-1:]))
     if len(set(keys)) < len(keys):
         raise ValueError("Two keys differ only by a wrapper's prefix. Pass --keep-prefixes.")
-    return dict(zip(keys, state.values(), strict=True))
+    return dict(zip(state, keys, strict=True))
 
 
-def find_model(contents: Any, key: str | None) -> tuple[str, State]:
-    """The one model in a file's contents, or the one called `key`, and its name."""
-    models = dict(_search(contents, (), set()))
-    if key is None:
-        models = {name: m for name, m in models.items() if _looks_like_weights(m)} or models
+def _left_out(contents: Any, model: _Candidate, state: State) -> collections.Counter[str]:
+    used = {id(tensor) for _, tensor in leaves(state)}
+    used |= {id(model.stored.get(f"{STACK}.{key}")) for key in state}
+    found: collections.Counter[str] = collections.Counter()
+    for place, tensor in leaves(contents):
+        if id(tensor) not in used:
+            depth = next(n for n in range(len(place)) if place[: n + 1] != model.place[: n + 1])
+            found["/".join((*place[:depth], place[depth].partition(".")[0]))] += 1
+    return found
+
+
+def find_model(contents: Any, key: str | None) -> tuple[str, State, collections.Counter[str]]:
+    """The name and state of the one model in a file, or of `key`, and counts of other tensors."""
+    aliases: dict[str, str] = {}
+    models = dict(_search(contents, (), {}, aliases))
     if not models:
         raise ValueError("It holds no model weights. Save model.state_dict().")
+    wanted = key
+    for alias, first in reversed(aliases.items()):
+        if wanted is not None and f"{wanted}/".startswith(f"{alias}/"):
+            wanted = first + wanted.removeprefix(alias)
+    if wanted is None:
+        models = _likely(models)
     names = ", ".join(list(models)[:12])
-    if key is None and len(models) > 1:
+    if wanted is None and len(models) > 1:
         raise ValueError(f"It holds {len(models)} models. Choose one with --key: {names}.")
-    if key is not None and key not in models:
+    if wanted is not None and wanted not in models:
         raise ValueError(f"It has no model called {key}. Choose one with --key: {names}.")
-    name = key or next(iter(models))
-    return name, models[name]
+    name = wanted or next(iter(models))
+    state = models[name].build()
+    if packed := next((key for key in state if key.endswith("_packed_params")), None):
+        raise ValueError(
+            f"{packed} is packed by torch's quantization. Use the model from before quantizing."
+        )
+    return key or name, state, _left_out(contents, models[name], state)

@@ -8,36 +8,15 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from click.testing import CliRunner
+from commanding import refused, run, written
 from kinds import record
 from oracles import assert_same, mlp, plain_mlp, sigma, train
 from torch import nn
 
 from normparam import ModelAverage, fold, posthoc
-from normparam.cli.commands import command
 from normparam.layers import CountSketch
 
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def run(*arguments):
-    result = CliRunner().invoke(command, [str(a) for a in arguments], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
-def refused(*arguments):
-    result = CliRunner().invoke(command, [str(a) for a in arguments], catch_exceptions=False)
-    assert result.exit_code == 1
-    (line,) = result.stderr.splitlines()
-    return line
-
-
-def written(name="out.pt"):
-    return torch.load(name, weights_only=True)
+pytestmark = pytest.mark.usefixtures("scratch")
 
 
 def hooked(seed=0):
@@ -241,7 +220,7 @@ def cut_off(save):
     ("write", "message"),
     [
         (lambda p: None, "does not exist"),
-        (lambda p: p.mkdir(), "not a file"),
+        (lambda p: p.mkdir(), "holds no weights"),
         (lambda p: p.touch(), "empty"),
         (lambda p: p.write_bytes(b"\x89PNG" * 9), "not a torch or safetensors file"),
         (lambda p: p.write_bytes(b"\x80\x02junk"), "damaged"),
@@ -294,7 +273,8 @@ def test_a_published_checkpoint_with_weight_norm():
     path = huggingface_hub.hf_hub_download(name, "model.safetensors")
     conv = transformers.Wav2Vec2ForCTC.from_pretrained(name).wav2vec2.encoder.pos_conv_embed.conv
     (row,) = json.loads(run("inspect", path, "--json"))["layers"]
-    assert row["true_norm"] == pytest.approx(sigma(conv.weight), rel=1e-5)
+    expected = [sigma(conv.parametrizations.weight.original1), sigma(conv.weight)]
+    assert [row["true_norm"], row["applied_norm"]] == pytest.approx(expected, rel=1e-5)
     run("fold", path, "out.safetensors")
     torch.testing.assert_close(
         safetensors.torch.load_file("out.safetensors")[row["name"]], conv.weight
