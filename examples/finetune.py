@@ -18,7 +18,7 @@ LENGTH = 64
 
 
 def passages(tokenizer: AutoTokenizer) -> tuple[Tensor, Tensor]:
-    """Rows of tokens to train on and to hold out. Topics repeat paragraphs, so each is kept once."""
+    """Rows of tokens to train on and to hold out. A paragraph that repeats is kept once."""
     paragraphs = list(
         dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
     )
@@ -62,9 +62,7 @@ def main(argv: list[str] | None = None) -> None:
         dataloader_pin_memory=False,
     )
     data = [{"input_ids": row, "labels": row} for row in train]
-    Trainer(
-        model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[callback]
-    ).train()
+    Trainer(model, settings, train_dataset=data, callbacks=[callback]).train()
     losses["Last checkpoint"] = loss_on(model, held)
     losses["Callback's average"] = loss_on(callback.average.averaged_model, held)
 
