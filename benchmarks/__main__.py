@@ -8,7 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, adapters, averaging, certified, counts, files, overhead, situations
+from benchmarks import (
+    accuracy,
+    adapters,
+    averaging,
+    certified,
+    counts,
+    files,
+    networks,
+    overhead,
+    situations,
+)
 from benchmarks.harness import Setup
 
 SECTIONS = {
@@ -16,10 +26,11 @@ SECTIONS = {
     for section in (
         *(counts.kernels, counts.advances, counts.updates),
         *(overhead.eager, overhead.cached, overhead.compiled, overhead.large_batch),
-        *(overhead.registration, overhead.memory, overhead.scaling),
+        *(overhead.registration, overhead.memory, overhead.scaling, overhead.beside),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
         *(averaging.averaging, averaging.averaging_scaling, adapters.adapters),
-        *(certified.certified, files.files, situations.situations),
+        *(certified.certified, networks.certifying, networks.depth),
+        *(files.files, situations.situations),
     )
 }
 

@@ -27,20 +27,23 @@ def _derive(layer: nn.Module) -> None:
 
 
 def _rows(
-    setup: Setup, layers: dict[str, nn.Module], norm: Callable[[Tensor], float]
+    setup: Setup,
+    layers: dict[str, nn.Module],
+    norm: Callable[[Tensor], float],
+    beside: dict[str, Callable[[], object]] | None = None,
 ) -> list[list[str]]:
     runs = {
         name: functools.partial(_derive, layer.to(setup.device)) for name, layer in layers.items()
-    }
-    times = interleave(setup, runs, 5)
+    } | (beside or {})
+    times = interleave(setup, runs, 15)
     return [
         [
             name,
-            f"{norm(layer.weight.detach().cpu().double()):.4f}",
+            f"{norm(layers[name].weight.detach().cpu().double()):.4f}" if name in layers else "",
             spread(times[name]),
-            f"{peak_bytes(setup, runs[name]) / 2**20:.0f}",
+            f"{peak_bytes(setup, run) / 2**20:.0f}",
         ]
-        for name, layer in layers.items()
+        for name, run in runs.items()
     ]
 
 
@@ -60,7 +63,7 @@ def _conv_norm(kernel: Tensor, size: int) -> float:
 
 def certified(setup: Setup) -> str:
     torch.manual_seed(0)
-    width, headings = setup.pick(256, 4), ["", "True norm", "Time (ms)", "Peak (MiB)"]
+    width, headings = setup.pick(1024, 4), ["", "True norm", "Time (ms)", "Peak (MiB)"]
     linear = functools.partial(nn.Linear, width, width)
     flat = linear()
     nn.init.orthogonal_(flat.weight)
@@ -73,18 +76,25 @@ def certified(setup: Setup) -> str:
     rows = _rows(setup, matrices, lambda weight: float(torch.linalg.svdvals(weight)[0]))
     text = table(f"Certified: a {width} x {width} matrix", headings, rows)
 
+    width = setup.pick(128, 4)
+
     def conv(*arguments: object, **options: object) -> nn.Module:
         layer = nn.Conv2d(width, width, 3, padding=1)
         return register_parametrization(layer, "weight", ConvSpectralNorm(*arguments, **options))
 
     convs = {
+        "certified for 16 x 16, `slack=0.07`": conv(16, slack=0.07),
+        "the same, identity kernel": conv(16, slack=0.07),
         "certified for 16 x 16": conv(16),
-        "certified for 256 x 256": conv(256),
         "certified for every size": conv(),
         "power, 16 x 16 (without its advance)": conv(16, method="power"),
         "torchlip SpectralConv2d": torchlip.SpectralConv2d(width, width, 3, padding=1),
         "`SN()` on the flattened kernel": spectral_norm(nn.Conv2d(width, width, 3, padding=1)),
     }
-    rows = _rows(setup, convs, functools.partial(_conv_norm, size=16))
+    nn.init.dirac_(convs["the same, identity kernel"].weight)
+    own = nn.Conv2d(width, width, 3, padding=1, device=setup.device)
+    x = torch.randn(64, width, 16, 16, device=setup.device, requires_grad=True)
+    step = {"the layer's own forward and backward, batch 64": lambda: own(x).sum().backward()}
+    rows = _rows(setup, convs, functools.partial(_conv_norm, size=16), step)
     title = f"Certified: a 3 x 3 convolution of {width} channels, measured at 16 x 16"
     return f"{text}\n{table(title, headings, rows)}"

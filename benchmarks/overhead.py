@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import statistics
@@ -12,7 +13,7 @@ from torch import nn
 
 from benchmarks.harness import Setup, interleave, peak_bytes, signed, spread, table
 from benchmarks.workloads import WRAPS, Workload, Wrap, mlp, training_step, workloads
-from normparam import spectral_norm
+from normparam import norms, spectral_norm
 
 
 def overheads(
@@ -112,3 +113,30 @@ def scaling(setup: Setup) -> str:
         rows.append(["MLP {} x {}".format(*sizes), *map(signed, found.values()), f"{peak:.1f}"])
     headings = ["Model", "Plain step (ms)", "+ ours (ms)", "Peak (MiB)"]
     return table("Ten times the layers, and ten times the weight size", headings, rows)
+
+
+def beside(setup: Setup) -> str:
+    """What a step pays for logging its norms, and for a normalized model that is only held."""
+    torch.manual_seed(0)
+    width = setup.pick(256, 4)
+    model = nn.Sequential(*(spectral_norm(nn.Linear(width, width)) for _ in range(8)))
+    plain = nn.Sequential(*(nn.Linear(width, width) for _ in range(8))).to(setup.device)
+    x, held = torch.randn(64, width, device=setup.device), [model.to(setup.device)]
+    optimizer = torch.optim.Adam(plain.parameters())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        plain(x).square().mean().backward()
+        optimizer.step()
+
+    times = interleave(setup, {"`norms(model)`": lambda: norms(held[0])}, 31, 10)
+    del model
+    alone, watched = "A plain model's step", "The same, with an idle normalized model beside it"
+    times |= {alone: [], watched: []}
+    for _ in range(setup.pick(15, 1)):
+        held[:] = [nn.Sequential(*(spectral_norm(copy.deepcopy(layer)) for layer in plain))]
+        times[watched] += interleave(setup, {watched: step}, 2, setup.pick(20, 1))[watched]
+        held.clear()
+        times[alone] += interleave(setup, {alone: step}, 2, setup.pick(20, 1))[alone]
+    rows = [[name, spread(values)] for name, values in times.items()]
+    return table(f"Logging and idle models: 8 Linear({width}, {width})", ["", "Time (ms)"], rows)

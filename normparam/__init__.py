@@ -4,6 +4,7 @@ from normparam import checkpoints, functional, layers, posthoc, schedules
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.soup import soup
 from normparam.diagnostics.audit.report import audit
+from normparam.diagnostics.certify import certify
 from normparam.diagnostics.lipschitz.bound import lipschitz_bound
 from normparam.spectral.apply import apply_spectral_norm
 from normparam.spectral.conv_norm import ConvSpectralNorm
@@ -12,6 +13,7 @@ from normparam.spectral.frontends import advance, remove_spectral_norm, spectral
 from normparam.spectral.matrix_norm import SN, SpectralNorm
 from normparam.spectral.raw import raw_weights
 from normparam.spectral.scaled import ScaledLR
+from normparam.spectral.tracked import norms
 
 __version__ = "0.2.0"
 
@@ -24,11 +26,13 @@ __all__ = [
     "advance",
     "apply_spectral_norm",
     "audit",
+    "certify",
     "checkpoints",
     "fold",
     "functional",
     "layers",
     "lipschitz_bound",
+    "norms",
     "posthoc",
     "raw_weights",
     "remove_spectral_norm",

@@ -53,12 +53,13 @@ def test_the_rnn(capsys):
     assert number("true norm", printed) == pytest.approx(1.5, rel=1e-3)
 
 
-def test_the_certified_classifier(capsys):
-    certified.main(["--steps", "100"])
+@pytest.mark.parametrize("method", ["certified", "power"])
+def test_the_certified_classifier(capsys, method):
+    certified.main(["--steps", "100", "--method", method])
     printed = capsys.readouterr().out
-    assert 0.3 < number("certified", printed) <= number("under attack", printed)
-    assert number("under attack", printed) < number("accuracy", printed)
-    assert number("Counter-examples:", printed) == 0
+    assert 0.3 < number("Certified accuracy", printed) <= number("under attack", printed)
+    assert number("under attack", printed) < number("after certify", printed)
+    assert number("Lipschitz bound", printed) <= 1
 
 
 def test_fine_tuning(tmp_path, capsys):

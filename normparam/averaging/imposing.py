@@ -17,11 +17,10 @@ from normparam._torch.wrappers import is_sharded, local, whole
 from normparam.averaging.sources import Source
 from normparam.checkpoints.reading import gains
 from normparam.linalg.matrix import flatten, no_autocast, on_host, working_dtype
-from normparam.spectral import derived
+from normparam.spectral import derived, targets
 from normparam.spectral.base import ours_in
 from normparam.spectral.norm import Norm
 from normparam.spectral.raw import Constant, Passthrough
-from normparam.spectral.sharded import sigma_for
 
 
 def _members(source: Source) -> list[nn.Module]:
@@ -110,11 +109,13 @@ def cancel_norms(source: Source, retarget: bool) -> None:
     """
     for norm in _members(source):
         if isinstance(norm, Norm) and (weight := norm.current_input()) is not None:
-            target = local(norm.target).data
+            target = whole(norm.target.detach())
             if retarget and not norm.tracks:
-                target.copy_(_bound(norm, weight).maximum(target * norm.spec.clip))
+                bound = targets.reached_by(norm, weight)
+                targets.assign(norm, bound.maximum(target * norm.spec.clip))
             elif norm.learnable:  # it may have gone with the weight that is being restored
-                target.copy_(torch.where(target.isfinite(), target, _bound(norm, weight)))
+                bound = targets.reached_by(norm, weight)
+                targets.assign(norm, torch.where(target.isfinite(), target, bound))
             if norm.tracks:
                 norm.hold(weight, 1.0)
     if stock := derived.stock_spectral(source.layer).get(source.attribute):
@@ -123,11 +124,6 @@ def cancel_norms(source: Source, retarget: bool) -> None:
         v.data.copy_(nn.functional.normalize(matrix.mH.mv(u.to(matrix)), dim=0))
         image = matrix.mv(v.to(matrix))
         u.data.copy_(image / image.vdot(image))
-
-
-def _bound(norm: Norm, weight: Tensor) -> Tensor:
-    sigma = sigma_for(norm.spec, weight, norm.vectors if norm.tracks else None)
-    return sigma.size * sigma.unit + norm.spec.reserve(weight)
 
 
 def impose_in_place(source: Source, value: Tensor) -> None:

@@ -22,10 +22,11 @@ from normparam._torch.modules import (
 )
 from normparam._torch.wrappers import is_fsdp, is_sharded, local
 from normparam.linalg.estimate import power_sigmas, scale_factor
-from normparam.linalg.matrix import no_autocast, working_dtype
+from normparam.linalg.matrix import no_autocast
 from normparam.linalg.state import State
 from normparam.spectral.derived import applied, derived_names, hooks_inputs, layers_of, raw_tensors
 from normparam.spectral.norm import Norm
+from normparam.spectral.tracked import is_usual
 
 _FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
@@ -78,7 +79,9 @@ class Source:
         """The spectral norm, if the value is just the raw tensor times its `factor`."""
         plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
         member = None if plist is None else lone_member(plist)
-        return member if isinstance(member, Norm) and type(member).forward is Norm.forward else None
+        if not isinstance(member, Norm) or type(member).forward is not Norm.forward:
+            return None
+        return member if member.spec.chunks == 1 else None
 
     def mask(self) -> Tensor | None:
         """The mask of `torch.ao.pruning`'s parametrization, if that comes last."""
@@ -196,13 +199,8 @@ def _factors(norms: dict[int, Norm], weights: list[Tensor]) -> dict[int, Tensor]
     groups: dict[object, list[int]] = {}
     for at, norm in norms.items():
         weight = weights[at]
-        usual = norm.tracks and norm.moderate and not norm.spec.conv and not is_sharded(weight)
-        usual = usual and (norm.vectors.dtype, norm.vectors.device) == (
-            working_dtype(weight.dtype),
-            weight.device,
-        )
         kind = (weight.dtype, weight.device, norm.spec.clip, norm.target.dtype)
-        groups.setdefault(kind if usual and weight.numel() else at, []).append(at)
+        groups.setdefault(kind if is_usual(norm, weight) else at, []).append(at)
     for group in groups.values():
         own, tensors = [norms[at] for at in group], [weights[at] for at in group]
         if len(group) <= _FEW:

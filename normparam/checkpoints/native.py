@@ -24,7 +24,7 @@ VERSION_1_NAMES = {
     "_awaits_target": "awaits_target",
 }
 """What the attributes in a version 1 pickle are called now."""
-_MATRIX, _CONV, _GAIN = range(3)
+_MATRIX, _CONV, _GAIN, _SLACK_CONV = range(4)
 
 
 class Settings(NamedTuple):
@@ -50,7 +50,7 @@ def version_1_divisor(spec: NormSpec, weight: Tensor, vectors: Tensor, target: T
 
     Version 1 floored the estimate by the longest row, which is higher. It shows in stale state.
     """
-    if spec.conv is not None or weight.is_meta or not weight.numel():
+    if spec.conv is not None or spec.chunks > 1 or weight.is_meta or not weight.numel():
         return 1.0
     weight, vectors, target = on_host(weight), on_host(vectors), on_host(target)
     sigma = spec.sigma(weight, vectors)
@@ -68,10 +68,13 @@ def encode(settings: Settings) -> Tensor:
         fields = [_GAIN, action]
     elif action.conv is None:
         fields = [_MATRIX, action.certified, action.clip, action.dim]
+        fields += [action.chunks, action.stacked] if action.chunks > 1 else []
     else:
         conv = action.conv
         fields = [_CONV, action.certified, action.clip, conv.groups, MODES.index(conv.mode)]
         fields += [conv.transposed, *(number for axis in conv.axes for number in axis)]
+        if action.slack is not None:
+            fields = [_SLACK_CONV, round(1000 * action.slack), *fields[1:]]
     return torch.tensor(
         [settings.version, settings.members, *fields], dtype=torch.float32, device="cpu"
     )
@@ -89,11 +92,17 @@ def decode(stored: Tensor, key: str) -> Settings:
     width = len(Axis._fields)
     if kind == _GAIN and len(fields) == 1:
         return Settings(members, float(stored[3]), version)
-    if kind == _MATRIX and len(fields) == 3:
-        return Settings(members, NormSpec(fields[2], bool(fields[1]), bool(fields[0])), version)
+    if kind == _MATRIX and (len(fields) == 3 or (len(fields) == 5 and fields[3] > 1)):
+        certified, clip, dim, chunks, stacked = [*fields, 1, 0][:5]
+        spec = NormSpec(dim, bool(clip), bool(certified), None, chunks, bool(stacked))
+        return Settings(members, spec, version)
+    slack = None
+    if kind == _SLACK_CONV:
+        kind, slack = _CONV, fields.pop(0) / 1000
     if kind == _CONV and len(fields) % width == 5 and 0 <= fields[3] < len(MODES):
         axes = tuple(Axis(*fields[at : at + width]) for at in range(5, len(fields), width))
         conv = Geometry(axes, fields[2], MODES[fields[3]], bool(fields[4]))
         if axes and min(conv.groups, *(min(axis[:3]) for axis in axes)) > 0:
-            return Settings(members, NormSpec(0, bool(fields[1]), bool(fields[0]), conv), version)
+            spec = NormSpec(0, bool(fields[1]), bool(fields[0]), conv, slack=slack)
+            return Settings(members, spec, version)
     raise damaged

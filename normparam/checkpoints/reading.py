@@ -12,7 +12,7 @@ from torch import Tensor
 from normparam.checkpoints import layouts, native
 from normparam.checkpoints.layouts import Entry
 from normparam.linalg.conv_geometry import Geometry
-from normparam.linalg.matrix import check_weight, flatten, on_host, sides, times
+from normparam.linalg.matrix import flatten, on_host, sides
 from normparam.linalg.spec import NormSpec
 
 
@@ -51,6 +51,8 @@ class Reading(NamedTuple):
     """The estimate of the norm of `raw`, where a target makes that differ from `sigma`."""
     conv: Geometry | None = None
     """Set where that is the norm of a convolution, not of a matrix."""
+    blocks: Sequence[Reading] = ()
+    """Of a weight in chunks, each one. The whole then reads as its applied weight, divided by 1."""
 
     def applied(self) -> Tensor:
         if self.exact is not None:
@@ -132,12 +134,12 @@ def _native(entry: Entry, state: Mapping[str, Any]) -> Reading:
 
     actions = native_actions(entry, state)
     value = raw = part("original")
-    scale, norm, estimate = 1.0, None, None
+    gain, norm = 1.0, None
     for index, action in enumerate(actions):
         if not isinstance(action, NormSpec):
-            value, scale = value * action, scale * action
+            value, gain = value * action, gain * action
             continue
-        check_weight(value, action.dim, entry.name)
+        action.check(value, entry.name)
         target, vectors, correction = part(f"{index}.target"), None, None
         if not action.certified:
             vectors, correction = part(f"{index}.vectors"), part(f"{index}.correction")
@@ -145,12 +147,19 @@ def _native(entry: Entry, state: Mapping[str, Any]) -> Reading:
                 correction = correction * native.version_1_divisor(action, value, vectors, target)
         sigma = action.sigma(value, vectors)
         factor = action.factor(value, sigma, target, correction)
-        held = 1.0 if correction is None else float(correction)
-        estimate = float(sigma) * held / scale
-        value, scale, norm = times(value, factor), scale * float(factor), action
+        held = on_host(sigma.size) * torch.as_tensor(sigma.unit).cpu() / gain
+        estimates = held if correction is None else held * on_host(correction)
+        value, norm = action.scaled(value, factor), action
     if norm is None:
         return Reading(value)
-    return Reading(raw, 1 / scale if scale else torch.inf, norm.dim, value, estimate, norm.conv)
+    numbers = (1 / (gain * on_host(factor))).tolist(), estimates.tolist()
+    blocks = [
+        Reading(own, divisor, norm.single.dim, exact, estimate, norm.conv)
+        for own, exact, divisor, estimate in zip(
+            norm.blocks(raw), norm.blocks(value), *numbers, strict=True
+        )
+    ]
+    return blocks[0] if norm.chunks == 1 else Reading(value, 1.0, norm.dim, value, blocks=blocks)
 
 
 def read(entry: Entry, state: Mapping[str, Any], dim: int | None = None) -> Reading:

@@ -29,12 +29,12 @@ def _native(entry: Entry, state: Mapping[str, Any], value: Tensor) -> dict[str, 
         target = state[entry.keys[f"{index}.target"]]
         if action.certified:  # it holds no estimate, so its target gives way
             sigma = action.sigma(value, None)
-            bound = (sigma.size * sigma.unit + action.reserve(value)).max()
-            parts[f"{index}.target"] = bound.maximum(target * action.clip).reshape(target.shape)
+            bound = sigma.size * sigma.unit + action.reserve(value)
+            parts[f"{index}.target"] = bound.maximum(target * action.clip)
             continue
         held = action.converged(value, state[entry.keys[f"{index}.vectors"]].shape[-2])
         factor = action.factor(value, action.sigma(value, held.vectors), target, None)
-        own = held._replace(correction=factor.reshape(held.correction.shape))._asdict()
+        own = held._replace(correction=factor)._asdict()
         parts.update({f"{index}.{name}": tensor for name, tensor in own.items()})
     return parts
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from normparam.checkpoints import detect, layouts
 from normparam.checkpoints.converting import Dims, dim_for
-from normparam.checkpoints.reading import UnknownParametrizationError, read
+from normparam.checkpoints.reading import Reading, UnknownParametrizationError, read
 from normparam.linalg.exact import true_norm
 
 
@@ -27,22 +27,30 @@ def say(*lines: str) -> None:
         print(printable(line), flush=True)
 
 
-def _layer(entry: layouts.Entry, state: Mapping[str, Any], dims: Dims) -> dict[str, Any]:
-    row: dict[str, Any] = {"name": entry.name, "layout": entry.layout}
-    try:
-        reading = read(entry, state, dim_for(entry.name, None, dims))
-    except UnknownParametrizationError:
-        return row | dict.fromkeys(("shape", "stored_estimate", "true_norm", "applied_norm"))
+def _numbers(reading: Reading, stored: Tensor | None) -> dict[str, Any]:
     norm = true_norm(reading.raw, reading.dim, reading.conv)
-    # Weight norm and scaled weights are read as they are applied.
-    stored = state[entry.keys["raw"]] if reading.sigma is None and "raw" in entry.keys else None
     numbers = {
         "stored_estimate": reading.estimate or reading.sigma,
         "true_norm": norm if stored is None else true_norm(stored, reading.dim),
         "applied_norm": norm / abs(reading.sigma or 1.0),
     }
     finite = {k: v if v is not None and math.isfinite(v) else None for k, v in numbers.items()}
-    return row | {"shape": list(reading.raw.shape)} | finite
+    return {"shape": list(reading.raw.shape)} | finite
+
+
+def _rows(entry: layouts.Entry, state: Mapping[str, Any], dims: Dims) -> list[dict[str, Any]]:
+    """One for the weight, or one for each of its chunks."""
+    row: dict[str, Any] = {"name": entry.name, "layout": entry.layout}
+    try:
+        reading = read(entry, state, dim_for(entry.name, None, dims))
+    except UnknownParametrizationError:
+        return [row | dict.fromkeys(("shape", "stored_estimate", "true_norm", "applied_norm"))]
+    # Weight norm and scaled weights are read as they are applied.
+    key = entry.keys.get("raw") or entry.keys["original"]
+    return [
+        row | {"name": f"{entry.name}[{at}]"} | _numbers(block, None)
+        for at, block in enumerate(reading.blocks)
+    ] or [row | _numbers(reading, state[key] if reading.sigma is None else None)]
 
 
 def describe(state: Mapping[str, Any], key: str, dims: Dims) -> dict[str, Any]:
@@ -52,7 +60,7 @@ def describe(state: Mapping[str, Any], key: str, dims: Dims) -> dict[str, Any]:
         "key": key,
         "tensors": sum(isinstance(value, Tensor) for value in state.values()),
         "layouts": sorted({entry.layout for entry in entries}) or ["plain"],
-        "layers": [_layer(entry, state, dims) for entry in entries],
+        "layers": [row for entry in entries for row in _rows(entry, state, dims)],
     }
 
 

@@ -6,7 +6,7 @@ All but the products with the weights is done once for a whole group.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from normparam.linalg.products import Separate, Stacked, cropped, padded
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State, has_moved
 
+T = TypeVar("T")
 # A group ends before it holds more entries than these: in padded blocks, and in copies of weights.
 _PADDED, _COPIED = 2**22, 2**26
 # So many weights of one shape, of up to so many entries each, are stacked as a group of their own.
@@ -39,8 +40,19 @@ class Job(NamedTuple):
     state: State
     iterations: int = 1
     moderate: bool = False
-    operator: Operator | None = None
-    """Stands in for the weight's products."""
+    operators: Sequence[Operator] = ()
+    """Stand in for the products of each of the weight's blocks."""
+
+    def split(self) -> list[Job]:
+        """A job for each block."""
+        if self.spec.chunks == 1:
+            return [self]
+        spec, operators = self.spec.single, self.operators
+        blocks = [self.weight] * len(operators) or self.spec.blocks(self.weight)
+        return [
+            Job(spec, blocks[at], state, self.iterations, self.moderate, operators[at : at + 1])
+            for at, state in enumerate(self.state.split())
+        ]
 
 
 @constants
@@ -63,7 +75,7 @@ def _products(jobs: Sequence[Job], sizes: Sequence[int]) -> Separate | Stacked:
     first = jobs[0]
     if len(jobs) >= _MANY and first.weight.numel() <= _STACKED and len(set(map(_form, jobs))) == 1:
         return Stacked([as_matrix(job.weight, job.spec.dim) for job in jobs])
-    operators = [job.operator or job.spec.operator(job.weight) for job in jobs]
+    operators = [(j.operators or [j.spec.operator(j.weight)])[0] for j in jobs]
     return Separate(operators if first.moderate else [Rescaled(operators[0])], sizes)
 
 
@@ -106,7 +118,7 @@ def _groups(jobs: Sequence[Job]) -> list[list[int]]:
         weight, (count, size) = job.weight, job.state.vectors.shape
         if not weight.numel():
             continue
-        if job.operator or job.spec.conv or not job.moderate:
+        if job.operators or job.spec.conv or not job.moderate:
             groups.append([index])
             continue
         dtype = working_dtype(weight.dtype)
@@ -137,20 +149,27 @@ def next_states(jobs: Sequence[Job]) -> list[State]:
 
     Where the weight has not moved since the last step, or is not finite, the values are unchanged.
     """
-    states = [job.state for job in jobs]
-    for group in _groups(jobs):
-        with no_autocast(jobs[group[0]].weight.device):
-            stepped = _step([_beside_weight(jobs[index]) for index in group])
+    parts = [part for job in jobs for part in job.split()]
+    states = [part.state for part in parts]
+    for group in _groups(parts):
+        with no_autocast(parts[group[0]].weight.device):
+            stepped = _step([_beside_weight(parts[index]) for index in group])
         for index, state in zip(group, stepped, strict=True):
             states[index] = state
-    return states
+    return [State.joined(own) for own in _by_job(states, jobs)]
+
+
+def _by_job(parts: list[T], jobs: Sequence[Job]) -> list[list[T]]:
+    rest = iter(parts)
+    return [[next(rest) for _ in range(job.spec.chunks)] for job in jobs]
 
 
 def moves(jobs: Sequence[Job]) -> list[Tensor]:
     """Whether each weight, which must not be empty, has moved: a tensor of shape (1,) each."""
     flags: dict[int, Tensor] = {}
-    for group in _groups(jobs):
-        own = [_beside_weight(jobs[index]) for index in group]
+    parts = [part for job in jobs for part in job.split()]
+    for group in _groups(parts):
+        own = [_beside_weight(parts[index]) for index in group]
         vectors, sizes = own[0].state.vectors, tuple(job.state.vectors.shape[1] for job in own)
         with no_autocast(vectors.device):
             marks = _products(own, sizes).marks(
@@ -158,4 +177,5 @@ def moves(jobs: Sequence[Job]) -> list[Tensor]:
             )
         old_marks = torch.stack([job.state.fingerprint for job in own])
         flags.update(zip(group, has_moved(old_marks, marks).unbind(), strict=True))
-    return [flags[index] for index in range(len(jobs))]
+    each = _by_job([flags[index] for index in range(len(parts))], jobs)
+    return [own[0] if len(own) == 1 else torch.stack(own).any(0) for own in each]

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from normparam.linalg.certified import SLACK
+
 MODES = ("zeros", "circular", "reflect", "replicate")
 
 
@@ -50,6 +52,16 @@ class Grid(NamedTuple):
 
     points: tuple[int, ...]
     factor: float
+    sampling: float
+    """The part of `factor` that a finer grid would save."""
+    margin: float = 1.0
+    """How far under the largest response the one that is found may be."""
+
+
+def per_axis(value: int | Sequence[int], count: int) -> list[int]:
+    """A setting that torch takes as one number or as one for each axis."""
+    values = [value] if isinstance(value, int) else list(value)
+    return values * count if len(values) == 1 else values
 
 
 def sources(axis: Axis, mode: str, size: int) -> list[int]:
@@ -98,7 +110,7 @@ def _embedding(axis: Axis, geometry: Geometry) -> tuple[int, int]:
 
 
 def _grid(geometry: Geometry, oversampling: int) -> Grid:
-    points, factor = [], 1.0
+    points, factor, sampling = [], 1.0, 1.0
     for axis in geometry.axes:
         period, repeats = _embedding(axis, geometry)
         factor *= math.sqrt(repeats)
@@ -113,12 +125,28 @@ def _grid(geometry: Geometry, oversampling: int) -> Grid:
             # The response is a trigonometric polynomial of degree (taps - 1) / 2. Within a
             # distance d of its peak it keeps cos(degree * d) of it (Bernstein-Szego).
             points.append(sampled)
-            factor /= math.cos(math.pi / (2 * oversampling))
-    return Grid(tuple(points), factor)
+            sampling /= math.cos(math.pi / (2 * oversampling))
+    return Grid(tuple(points), factor * sampling, sampling)
 
 
-def frequency_grid(geometry: Geometry) -> Grid:
-    """The finest grid of at most 2048 points, which is why cost stops growing with the input."""
+def _coarsest(geometry: Geometry, slack: float) -> Grid:
+    for oversampling in range(2, 65):
+        grid = _grid(geometry, oversampling)
+        margin = (1 + slack) / (grid.sampling * math.exp(SLACK))
+        if math.prod(grid.points) > 2**15:
+            break
+        if margin >= 1.005:
+            return grid._replace(margin=min(margin, 1.02))
+    raise ValueError(
+        f"slack={slack} needs more than {2**15} frequencies for this kernel. Pass a larger slack, "
+        "or None."
+    )
+
+
+def frequency_grid(geometry: Geometry, slack: float | None = None) -> Grid:
+    """The coarsest grid within `slack`, or without one the finest of at most 2048 points."""
+    if slack is not None:
+        return _coarsest(geometry, slack)
     for oversampling in (16, 12, 8, 6, 4):
         grid = _grid(geometry, oversampling)
         if math.prod(grid.points) <= 2048:

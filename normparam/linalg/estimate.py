@@ -29,6 +29,14 @@ class Sigma(NamedTuple):
     def __float__(self) -> float:
         return float(self.size) * float(self.unit)
 
+    @staticmethod
+    def joined(parts: Sequence[Sigma]) -> Sigma:
+        """Those of several weights as one."""
+        if len(parts) == 1:
+            return parts[0]
+        units = [part.unit * torch.ones_like(part.size) for part in parts]
+        return Sigma(torch.cat([part.size for part in parts]), torch.cat(units))
+
 
 def direction(vectors: Tensor, dtype: torch.dtype) -> Tensor:
     """The first row at unit length, whatever the state holds; zero if it has no direction."""

@@ -108,13 +108,14 @@ def times(tensor: Tensor, factor: Tensor, like: Tensor | None = None) -> Tensor:
     return (tensor * factor).to(like.dtype)
 
 
-def peak_of(tensor: Tensor) -> Tensor:
-    """The largest magnitude, detached: the unit in which squares cannot overflow.
-
-    It is 1 for a tensor so near zero that its reciprocal could overflow.
-    """
-    peak = tensor.detach().abs().amax(tuple(range(tensor.ndim)))
+def as_unit(peak: Tensor) -> Tensor:
+    """`peak`, or 1 where it is so near zero that its reciprocal could overflow."""
     return torch.where(peak < torch.finfo(peak.dtype).tiny * 4096, 1.0, peak)
+
+
+def peak_of(tensor: Tensor) -> Tensor:
+    """The largest magnitude, detached: the unit in which squares cannot overflow."""
+    return as_unit(tensor.detach().abs().amax(tuple(range(tensor.ndim))))
 
 
 @constants

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from normparam._torch.runtime import is_eager
 from normparam.linalg import gradient
 from normparam.linalg.certified import certified_estimate, underflow
+from normparam.linalg.chunks import as_matrices, power_sigmas_of, spread
 from normparam.linalg.conv_bound import certified_conv_estimate
 from normparam.linalg.conv_geometry import Geometry, frequency_grid
 from normparam.linalg.conv_operator import Convolution, input_shape, power_conv_estimate
@@ -21,6 +23,7 @@ from normparam.linalg.matrix import (
     Operator,
     Rescaled,
     as_matrix,
+    check_weight,
     no_autocast,
     real_dtype,
     sides,
@@ -37,37 +40,72 @@ class NormSpec(NamedTuple):
     clip: bool = False
     certified: bool = False
     conv: Geometry | None = None
+    chunks: int = 1
+    """How many equal blocks along `dim` have a norm each. Norms and factors have one entry each."""
+    stacked: bool = False
+    """Each block is one index along `dim`, and is a matrix without that axis."""
+    slack: float | None = None
+    """How loose a convolution's certificate may be."""
+
+    @property
+    def single(self) -> NormSpec:
+        """The spec of one of the `blocks`."""
+        return self._replace(dim=0 if self.stacked else self.dim, chunks=1, stacked=False)
+
+    def blocks(self, weight: Tensor) -> Sequence[Tensor]:
+        """Views of the parts that have a norm each."""
+        if self.chunks == 1:
+            return [weight]
+        return weight.unbind(self.dim) if self.stacked else weight.chunk(self.chunks, self.dim)
+
+    def check(self, weight: Tensor, what: str) -> None:
+        """Raise unless `weight` has these norms."""
+        check_weight(weight, self.dim, what)
+        size = weight.shape[self.dim]
+        if size % self.chunks or (self.stacked and (size, weight.ndim) != (self.chunks, 3)):
+            raise ValueError(
+                f"chunks={self.chunks} does not divide the {size} rows of {what}, of shape "
+                f"{tuple(weight.shape)} with dim={self.dim}. Pass a number that does."
+            )
 
     def operator(self, weight: Tensor) -> Operator:
-        """The linear map whose norm is meant."""
+        """The linear map whose norm is meant, for a weight of one block."""
         if self.conv is not None:
             return Convolution(weight, self.conv)
         return Dense(as_matrix(weight, self.dim))
 
     def blank_state(self, weight: Tensor, block_size: int) -> State:
         """State of the right shapes that fits no weight."""
-        if self.conv is None:
-            size = min(sides(weight.shape, self.dim))
-        else:
+        if self.conv is not None:
             size = math.prod(input_shape(weight, self.conv))
+        else:
+            block = self.blocks(torch.empty(weight.shape, device="meta"))[0]
+            size = min(sides(block.shape, self.single.dim))
         dtype, device = working_dtype(weight.dtype), weight.device
-        return State(
+        blank = State(
             torch.zeros(min(block_size, size), size, dtype=dtype, device=device),
             torch.zeros(FINGERPRINT_SIZE, dtype=dtype, device=device),
             torch.ones(1, dtype=real_dtype(dtype), device=device),
         )
+        return State.joined([blank] * self.chunks)
 
-    def converged(self, weight: Tensor, block_size: int, operator: Operator | None = None) -> State:
-        """State that gives the norm of `weight` to 1e-4. `operator` stands in for its products."""
+    def operators(self, weight: Tensor) -> list[Operator]:
+        return [self.single.operator(block) for block in self.blocks(weight)]
+
+    def converged(
+        self, weight: Tensor, block_size: int, operators: Sequence[Operator] = ()
+    ) -> State:
+        """State that gives the norm of `weight` to 1e-4. `operators` stand in for its products."""
         blank = self.blank_state(weight, block_size)
         if weight.is_meta or weight.numel() == 0:
             return blank
-        count, size = blank.vectors.shape
+        (count, size), states = blank.vectors.shape[-2:], []
         with torch.no_grad(), no_autocast(weight.device):
-            operator = Rescaled(operator or self.operator(weight.detach()))
-            vectors = leading_vectors(operator, count, size, blank.vectors.dtype, weight.device)
-            mark = fingerprint(operator, vectors).nan_to_num()
-        return State(vectors, mark, blank.correction)
+            for operator in map(Rescaled, operators or self.operators(weight.detach())):
+                vectors = leading_vectors(operator, count, size, blank.vectors.dtype, weight.device)
+                mark = fingerprint(operator, vectors).nan_to_num()
+                states.append(State(vectors, mark, blank.correction[:1]))
+        return State.joined(states)
 
     def sigma(self, weight: Tensor, vectors: Tensor | None, moderate: bool = False) -> Sigma:
         """The estimate or bound. Without vectors, the power method converges from scratch.
@@ -75,26 +113,36 @@ class NormSpec(NamedTuple):
         `moderate` promises that the weight's entries can be squared, which saves three passes.
         """
         if weight.numel() == 0:
-            return Sigma(torch.ones(1, dtype=real_dtype(weight.dtype), device=weight.device), 1.0)
+            dtype = real_dtype(weight.dtype)
+            return Sigma(torch.ones(self.chunks, dtype=dtype, device=weight.device), 1.0)
         with no_autocast(weight.device):
             if self.certified and self.conv is not None:
-                return certified_conv_estimate(weight, self.conv)
+                return certified_conv_estimate(weight, self.conv, self.slack)
             if self.certified:
-                return certified_estimate(as_matrix(weight, self.dim), weight.dtype)
+                return certified_estimate(self._matrices(weight), weight.dtype)
             if vectors is None:
                 vectors = self.converged(weight, 1).vectors
+            if self.chunks > 1:
+                return power_sigmas_of(self._matrices(weight), vectors.detach(), moderate)
             if self.conv is not None:
                 return power_conv_estimate(weight, self.conv, vectors.detach())
             return power_sigma(as_matrix(weight, self.dim), vectors.detach(), moderate)
 
+    def _matrices(self, weight: Tensor) -> Tensor:
+        return as_matrices(weight, self.dim, self.chunks, self.stacked)
+
+    def scaled(self, weight: Tensor, factor: Tensor) -> Tensor:
+        """Each block of `weight` times its factor."""
+        return times(weight, factor if self.chunks == 1 else spread(factor, weight, self.dim))
+
     def factor(
         self, weight: Tensor, sigma: Sigma, target: Tensor | float, correction: Tensor | None
     ) -> Tensor:
-        """The factor, of shape (1,), that takes `weight`, of norm `sigma`, to the target."""
+        """The factor that takes each block of `weight`, of norm `sigma`, to its target."""
         if not isinstance(target, Tensor):
             target = torch.full_like(sigma.size, target)
         # A learnable target may be driven through zero.
-        target = target.reshape(1).abs().to(sigma.size)
+        target = target.reshape(self.chunks).abs().to(sigma.size)
         if self.certified:
             target = (target - self.reserve(weight)).clamp_min(0)
         return scale_factor(sigma, target, correction, self.clip)
@@ -105,7 +153,8 @@ class NormSpec(NamedTuple):
             return 0.0
         if self.conv is None:
             return underflow(weight)
-        return underflow(weight, math.prod(weight.shape[2:])) * frequency_grid(self.conv).factor
+        grid = frequency_grid(self.conv, self.slack)
+        return underflow(weight, math.prod(weight.shape[2:])) * grid.factor
 
     def apply(
         self,
@@ -120,12 +169,12 @@ class NormSpec(NamedTuple):
             with no_autocast(weight.device):
                 return gradient.normalized(weight, state, self.dim)
         sigma = self.sigma(weight, vectors, moderate)
-        return times(weight, self.factor(weight, sigma, target, correction))
+        return self.scaled(weight, self.factor(weight, sigma, target, correction))
 
     def operands(
         self, weight: Tensor, vectors: Tensor, target: Tensor, correction: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """A moderate weight and a factor, whose product is the normalized weight."""
+        """A moderate weight of one block and a factor, whose product is the normalized weight."""
         if state := self._plain(weight, vectors, target, correction):
             return gradient.factored(weight, state, self.dim)
         return weight, self.factor(weight, self.sigma(weight, vectors, True), target, correction)
@@ -138,7 +187,7 @@ class NormSpec(NamedTuple):
         correction: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """The state, if `gradient` covers this case. Compilers and transforms derive their own."""
-        if self.clip or self.conv or vectors is None or correction is None:
+        if self.clip or self.conv or self.chunks > 1 or vectors is None or correction is None:
             return None
         if not (isinstance(target, Tensor) and is_eager(weight) and weight.numel()):
             return None

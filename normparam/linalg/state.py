@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,19 @@ class State(NamedTuple):
     """Of the weight that the vectors were last stepped on."""
     correction: Tensor
     """A further divisor: 1, unless a checkpoint's own estimate is being held."""
+
+    def split(self) -> list[State]:
+        """For a weight in chunks, whose fields each have a first axis for them: views of each."""
+        fields = self.vectors.unbind(), self.fingerprint.unbind(), self.correction.split(1)
+        return [State(*state) for state in zip(*fields, strict=True)]
+
+    @staticmethod
+    def joined(parts: Sequence[State]) -> State:
+        """The inverse of `split`. The state of a whole weight is left as it is."""
+        if len(parts) == 1:
+            return parts[0]
+        vectors, marks, corrections = zip(*parts, strict=True)
+        return State(torch.stack(vectors), torch.stack(marks), torch.cat(corrections))
 
 
 @constants
@@ -72,5 +86,5 @@ def is_moderate(mark: Tensor) -> bool:
 
     It reads the device.
     """
-    size = 0.0 if mark.is_meta else float(mark[-1].real)
-    return size == 0 or 2.0**-20 <= size <= 2.0**20
+    sizes = [] if mark.is_meta else mark[..., -1].real.reshape(-1).tolist()
+    return all(size == 0 or 2.0**-20 <= size <= 2.0**20 for size in sizes)

@@ -12,7 +12,7 @@ from normparam._torch.runtime import foreach_copy_
 from normparam._torch.wrappers import is_sharded
 from normparam.linalg.batched import Job, moves, next_states
 from normparam.linalg.state import State
-from normparam.spectral.sharded import operator_for
+from normparam.spectral.sharded import operators_for
 
 if TYPE_CHECKING:
     from normparam.spectral.norm import Norm
@@ -32,9 +32,9 @@ def _jobs(norms: Iterable[Norm]) -> dict[Norm, Job]:
             if norm.tracks and norm.place():
                 norm.due = True
         elif not weight.is_meta and weight.numel():
-            operator = operator_for(norm.spec, weight) if is_sharded(weight) else None
+            operators = operators_for(norm.spec, weight) if is_sharded(weight) else ()
             iterations = norm.n_power_iterations
-            jobs[norm] = Job(norm.spec, weight, norm.state(), iterations, norm.moderate, operator)
+            jobs[norm] = Job(norm.spec, weight, norm.state(), iterations, norm.moderate, operators)
     return jobs
 
 
@@ -93,7 +93,7 @@ def settle(norms: Iterable[Norm]) -> dict[Norm, float]:
             spec.factor(weight, spec.sigma(weight, v.to(weight.device), job.moderate), target, None)
             for v in (job.state.vectors, state.vectors)
         )
-        ratios.append(now / better)
+        ratios.append(now / better if spec.chunks == 1 else (now / better).amax(0, True))
     found = {
         norm: ratio if ratio > _CLOSE else 1.0
         for norm, ratio in zip(jobs, _read(ratios), strict=True)

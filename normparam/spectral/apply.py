@@ -193,13 +193,17 @@ def apply_spectral_norm(
         layer = candidate.lineage[-1][1]
         try:
             if conv == "operator" and isinstance(layer, CONVS + TRANSPOSED):
-                own = {key: value for key, value in options.items() if key != "dim"}
+                own = {k: v for k, v in options.items() if k not in ("dim", "chunks")}
+                if options.get("chunks", 1) != 1:
+                    raise ValueError('chunks needs conv="matrix". Normalize this layer apart.')
                 members.append(ConvSpectralNorm(sizes.get(layer), **own))
             else:
-                members.append(SpectralNorm(**options))
+                members.append(SpectralNorm(**{k: v for k, v in options.items() if k != "slack"}))
         except ValueError as error:
             raise ValueError(f"{candidate.path}: {error}") from None
         members[-1].validate(layer, candidate.name, candidate.path)
+    if options.get("slack") and not any(isinstance(m, ConvSpectralNorm) for m in members):
+        raise ValueError('slack is for convolutions under conv="operator". Leave it out.')
     for candidate, member in zip(chosen, members, strict=True):
         parametrize.register_parametrization(candidate.lineage[-1][1], candidate.name, member)
         member.label = candidate.path

@@ -10,7 +10,7 @@ from torch import Tensor
 from normparam._torch.modules import buffers_of
 from normparam.linalg.matrix import Rescaled, no_autocast, real_dtype, working_dtype
 from normparam.linalg.state import State, fingerprint, has_moved, is_moderate
-from normparam.spectral.sharded import operator_for
+from normparam.spectral.sharded import operators_for
 
 if TYPE_CHECKING:
     from normparam.spectral.norm import Norm
@@ -41,8 +41,9 @@ def is_outdated(norm: Norm, weight: Tensor) -> bool:
     if vectors.is_meta or vectors.dtype != working_dtype(weight.dtype):
         return True
     with no_autocast(weight.device):
-        mark = fingerprint(Rescaled(operator_for(norm.spec, weight)), vectors.to(weight.device))
-    return bool(has_moved(norm.fingerprint.to(weight.device), mark))
+        operators = map(Rescaled, operators_for(norm.spec, weight))
+        marks = torch.stack([fingerprint(each, vectors.to(weight.device)) for each in operators])
+    return bool(has_moved(norm.fingerprint.to(weight.device), marks).any())
 
 
 def dtype_of(name: str, weight_dtype: torch.dtype) -> torch.dtype:

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
-from normparam._checks import check_count
+from normparam._checks import check_count, check_positive
 from normparam._torch.layer_class import base_class
-from normparam.linalg.conv_geometry import Axis, Geometry, smallest_input
+from normparam.linalg.conv_geometry import frequency_grid, smallest_input
 from normparam.linalg.spec import NormSpec
+from normparam.spectral.geometry import geometry_of
 from normparam.spectral.layer import has_stock_conv_forward
 from normparam.spectral.norm import FIXED, Method, Norm
 
 
-def geometry_of(layer: Any, sizes: Sequence[int]) -> Geometry:
-    """How a convolution layer reads inputs of `sizes` (0 for any)."""
-    axes = []
-    for at, size in enumerate(sizes):
-        kernel, dilation = layer.kernel_size[at], layer.dilation[at]
-        if isinstance(layer.padding, str):
-            total = dilation * (kernel - 1) if layer.padding == "same" else 0
-        else:
-            total = 2 * layer.padding[at]
-        padding = (total // 2, total - total // 2, layer.output_padding[at])
-        axes.append(Axis(kernel, layer.stride[at], dilation, *padding, size))
-    return Geometry(tuple(axes), layer.groups, layer.padding_mode, layer.transposed)
+def _check_slack(name: str, slack: float | None) -> float | None:
+    if slack is not None and not 0.02 <= check_positive(name, slack, ", or None") <= 1:
+        raise ValueError(f"{name}={slack!r} is not allowed. Pass 0.02 to 1, such as 0.07, or None.")
+    return slack and math.floor(1000 * slack + 1e-6) / 1000  # as it is stored
 
 
 def _check_sizes(name: str, sizes: int | Sequence[int] | None) -> int | tuple[int, ...] | None:
@@ -48,6 +42,8 @@ class ConvSpectralNorm(Norm):
         target: as for `SpectralNorm`, and so are the arguments not listed here.
         method: "certified" never exceeds the target. "power" needs `input_size`, and tracks the
             norm from below.
+        slack: for speed, let the certified bound exceed the kernel's largest frequency response
+            by this share, such as 0.07. By default that is about 0.02 in two dimensions.
         block_size: how many input-shaped vectors the power method tracks.
 
     >>> from torch.nn.utils.parametrize import register_parametrization
@@ -56,7 +52,8 @@ class ConvSpectralNorm(Norm):
     Reference: Sedghi et al., "The Singular Values of Convolutional Layers", 2019.
     """
 
-    _fixed = FIXED | {"input_size": _check_sizes}
+    _fixed = FIXED | {"input_size": _check_sizes, "slack": _check_slack}
+    slack: float | None = None
 
     def __init__(
         self,
@@ -64,6 +61,7 @@ class ConvSpectralNorm(Norm):
         target: float | Literal["current"] = 1.0,
         *,
         method: Method = "certified",
+        slack: float | None = None,
         clip: bool = False,
         learnable: bool = False,
         block_size: int = 4,
@@ -73,10 +71,12 @@ class ConvSpectralNorm(Norm):
         super().__init__(
             target, clip, learnable, method, block_size, n_power_iterations, auto_advance
         )
-        self.input_size = input_size
+        self.input_size, self.slack = input_size, slack
         self._check_method()
 
     def _check_method(self) -> None:
+        if self.slack is not None and self.method == "power":
+            raise ValueError('slack is for a certificate. Leave it out, or use method="certified".')
         if self.input_size is None and self.method == "power":
             raise ValueError(
                 'method="power" follows the convolution at one size. Pass input_size, or use '
@@ -99,11 +99,12 @@ class ConvSpectralNorm(Norm):
                 f"input_size={sizes} does not suit {label}. Pass its {count} spatial sizes, "
                 "without batch or channels."
             )
-        geometry = geometry_of(layer, sizes)
+        geometry = geometry_of(layer, weight.shape[2:], sizes)
         least = tuple(smallest_input(axis, geometry) for axis in geometry.axes)
         if any(0 < size < needed for size, needed in zip(sizes, least, strict=True)):
             raise ValueError(f"input_size={sizes} is too small for {label}. Pass at least {least}.")
-        return self.spec._replace(conv=geometry)
+        frequency_grid(geometry, self.slack)  # which refuses a slack that it cannot keep
+        return self.spec._replace(conv=geometry, slack=self.slack)
 
     def forward(self, weight: Tensor) -> Tensor:
         if not self.bound:
@@ -114,4 +115,5 @@ class ConvSpectralNorm(Norm):
         return super().forward(weight)
 
     def extra_repr(self) -> str:
-        return f"input_size={self.input_size}, {super().extra_repr()}"
+        slack = f", slack={self.slack}" if self.slack else ""
+        return f"input_size={self.input_size}, {super().extra_repr()}{slack}"

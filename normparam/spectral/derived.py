@@ -16,6 +16,7 @@ from normparam._torch.modules import children_of, join, parameters_of, pre_hooks
 from normparam._torch.wrappers import unwrap, whole
 from normparam.linalg.exact import singular_pair
 from normparam.spectral.base import evaluate
+from normparam.spectral.geometry import check_unchanged
 from normparam.spectral.norm import Norm
 
 SCALED = ("weight", "bias")
@@ -89,6 +90,8 @@ def _scaled(layer: nn.Module, name: str) -> Tensor:
 def applied(layer: nn.Module, name: str) -> Tensor:
     """The derived tensor `name` as the layer applies it in eval mode. Nothing is written."""
     if name in lists_of(layer):
+        if name == "weight":
+            check_unchanged(layer)
         return evaluate(lists_of(layer)[name])
     hook = stock_norms.hooks_of(layer).get(name)
     inputs: Any = layer

@@ -14,7 +14,7 @@ from normparam.linalg.spec import NormSpec
 
 def scales_input(spec: NormSpec, input: Tensor, weight: Tensor) -> bool:
     # A certificate is a claim about the rounded weight, and may need the input's size checked.
-    if spec.certified or spec.conv is not None:
+    if spec.certified or spec.conv is not None or spec.chunks > 1:
         return False
     if type(input) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
         return False

@@ -23,9 +23,7 @@ from normparam._torch.modules import (
     load_override,
 )
 from normparam._torch.runtime import is_optimizing
-from normparam.linalg.conv_geometry import covers
-from normparam.linalg.spec import NormSpec
-from normparam.spectral import writes
+from normparam.spectral import geometry, writes
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.foreign_keys import adopt_foreign_keys
 from normparam.spectral.raw import refit_users, reinitialising
@@ -79,39 +77,32 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
     return nn.functional.linear(input, weight, self.bias)
 
 
-def _check_size(layer: Any, input: Tensor, output_size: object) -> None:
-    for member in layer.parametrizations["weight"]:
-        spec = member.stored_action() if isinstance(member, Parametrization) else None
-        if not isinstance(spec, NormSpec) or spec.conv is None:
-            continue
-        sizes = input.shape[-len(spec.conv.axes) :]
-        if not covers(spec.conv, sizes):
-            raise ValueError(
-                f"{layer_class.base_class(layer).__name__} was normalized for "
-                f"input_size={tuple(axis.size for axis in spec.conv.axes)}, which says nothing "
-                f"of this input's {tuple(sizes)}. Register ConvSpectralNorm with that size, or "
-                "with none to cover every size."
-            )
-        if output_size is not None and not spec.certified:
-            raise ValueError(
-                "output_size changes the operator that ConvSpectralNorm is tracking. "
-                'Set output_padding on the layer, or use method="certified".'
-            )
-
-
 def _conv_forward(self: Any, input: Tensor) -> Tensor:
     operands = _operands(self, input)
     if operands is None:
-        _check_size(self, input, None)
+        geometry.check_call(self, input, None)
     return convolve(self, *(operands or (input, self.weight)))
 
 
 def _transposed_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
-        _check_size(self, input, output_size)
+        geometry.check_call(self, input, output_size)
         return base.forward(self, input, output_size)
 
     return forward
+
+
+def _guarded_setattr(base: type[nn.Module]) -> Callable[..., None]:
+    def assign(self: nn.Module, name: str, value: Any) -> None:
+        if name in geometry.ATTRIBUTES_READ and "weight" in lists_of(self):
+            before, vars(self)[name] = vars(self)[name], value
+            try:
+                geometry.check_unchanged(self)
+            finally:
+                vars(self)[name] = before
+        base.__setattr__(self, name, value)
+
+    return assign
 
 
 def has_stock_conv_forward(base: type[nn.Module]) -> bool:
@@ -169,6 +160,7 @@ def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
     if "weight" in names and base.forward is nn.Linear.forward:
         namespace["forward"] = _linear_forward
     if "weight" in names and has_stock_conv_forward(base):
+        namespace["__setattr__"] = _guarded_setattr(base)
         namespace["forward"] = (
             _conv_forward if convolves_as_stock(base) else _transposed_forward(base)
         )

@@ -15,10 +15,9 @@ from normparam.checkpoints import native
 from normparam.checkpoints.reading import from_vectors, warn_if_far
 from normparam.linalg.matrix import on_host, probes, working_dtype
 from normparam.linalg.state import State, is_moderate
-from normparam.spectral import triggers
+from normparam.spectral import targets, triggers
 from normparam.spectral.buffers import dtype_of
 from normparam.spectral.foreign_keys import HANDOVER_KEY, Handover
-from normparam.spectral.sharded import sigma_for
 
 if TYPE_CHECKING:
     from normparam.spectral.norm import Norm
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 
 def _resized(vectors: Tensor, count: int) -> Tensor:
     """`count` rows that begin with those of `vectors`, so that the estimate is unchanged."""
+    if vectors.ndim == 3:
+        return torch.stack([_resized(block, count) for block in vectors])
     if len(vectors) >= count:
         return vectors[:count].clone()
     rows = on_host(vectors)
@@ -41,8 +42,9 @@ def _take_over(norm: Norm, weight: Tensor, sigma: float | None, name: str) -> No
     if norm.tracks:
         norm.hold(weight, sigma)
         if norm.spec.conv is None:
-            warn_if_far(name, sigma, float(sigma_for(norm.spec, weight, norm.vectors)))
-    elif abs(float(norm.factor(weight)) * sigma - 1) > 1e-5:
+            found = targets.reached_by(norm, weight).tolist()
+            warn_if_far(name, sigma, max(found, key=lambda each: abs(each / sigma - 1)))
+    elif (norm.factor(weight) * sigma - 1).abs().max() > 1e-5:
         warnings.warn(
             f"{name} was saved with its own norm estimate, which a certified layer cannot keep, "
             'so its outputs change. Use method="power" to reproduce the checkpoint.',
@@ -103,8 +105,13 @@ def restore(norm: Norm, load: Load) -> None:
     if handover is not None:
         return _take_over(norm, weight, handover.sigma, name)
     own, key = buffers_of(norm), f"{prefix}vectors"
-    if norm.tracks and key in state and state[key].shape[1:] == own["vectors"].shape[1:]:
-        state[key] = _resized(state[key], len(own["vectors"]))
+    if norm.tracks and key in state:
+        *blocks, count, size = own["vectors"].shape
+        if state[key].ndim > 1 and (*state[key].shape[:-2], state[key].shape[-1]) == (
+            *blocks,
+            size,
+        ):
+            state[key] = _resized(state[key], count)
     version = norm.load_own(load)
     if version is None:
         return None

@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from normparam._torch.modules import TRANSPOSED
-from normparam.linalg.matrix import check_weight
+from normparam._checks import check_count
+from normparam._torch.modules import CONVS, TRANSPOSED
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.norm import FIXED, Method, Norm
 
@@ -30,6 +30,9 @@ class SpectralNorm(Norm):
         clip: shrink the weight only when its norm exceeds the target.
         learnable: make the target a parameter. Build the optimizer after registering.
         dim: the axis that forms the rows. By default 1 for transposed convolutions, else 0.
+        chunks: give each of so many equal blocks along `dim` its own norm and target: 3 for a
+            GRU's gates or a fused QKV. In a stack of matrices (three axes, not a convolution's
+            kernel), as many chunks as matrices gives each matrix its own.
         method: "power" tracks sigma from below, cheaply. "certified" bounds it from above, with
             no state, so the true norm never exceeds the target.
         block_size: how many singular vectors the power method tracks.
@@ -45,7 +48,8 @@ class SpectralNorm(Norm):
     Reference: Miyato et al., "Spectral Normalization for Generative Adversarial Networks", 2018.
     """
 
-    _fixed = FIXED | {"dim": _check_dim}
+    _fixed = FIXED | {"dim": _check_dim, "chunks": check_count}
+    chunks = 1
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class SpectralNorm(Norm):
         clip: bool = False,
         learnable: bool = False,
         dim: int | None = None,
+        chunks: int = 1,
         method: Method = "power",
         block_size: int = 8,
         n_power_iterations: int = 1,
@@ -62,19 +67,20 @@ class SpectralNorm(Norm):
         super().__init__(
             target, clip, learnable, method, block_size, n_power_iterations, auto_advance
         )
-        self.dim = dim
-
-    def _take_effect(self, name: str) -> None:
-        super()._take_effect(name)
-        if name == "dim" and not self.bound:
-            self.spec = self.spec._replace(dim=self.dim or 0)
+        self.dim, self.chunks = dim, chunks
 
     def _spec_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> NormSpec:
         dim = self.dim
         if dim is None:
             dim = int(isinstance(layer, TRANSPOSED) and weight.ndim > 1)
-        check_weight(weight, dim, label)
-        return self.spec._replace(dim=dim % weight.ndim)
+        spec = self.spec._replace(dim=dim, chunks=self.chunks)
+        spec.check(weight, label)
+        is_stack = weight.ndim == 3 and not isinstance(layer, CONVS + TRANSPOSED)
+        stacked = is_stack and 1 < self.chunks == weight.shape[dim]
+        return spec._replace(dim=dim % weight.ndim, stacked=stacked)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", chunks={self.chunks}" if self.chunks > 1 else "")
 
 
 SN = SpectralNorm

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -17,15 +16,14 @@ from normparam._torch.runtime import is_eager
 from normparam._torch.stock_norms import is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.checkpoints import native
-from normparam.linalg.matrix import real_dtype
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
-from normparam.spectral import buffers, loading, modes, strays, triggers
+from normparam.spectral import buffers, loading, modes, strays, targets, triggers
 from normparam.spectral.advance import advance_on
 from normparam.spectral.base import Checks, pretrained_call
 from normparam.spectral.forward import scales_input
 from normparam.spectral.registration import Registered
-from normparam.spectral.sharded import operator_for, sigma_for
+from normparam.spectral.sharded import operators_for, sigma_for
 
 Method = Literal["power", "certified"]
 
@@ -124,7 +122,9 @@ class Norm(Registered):
                     "registered. Pass it to register_parametrization directly."
                 )
             self._warn_unbound("it keeps no state and solves from scratch on each call")
-            return self.spec.apply(weight, None, self._goal)
+            return self._spec_for(self, "weight", weight, self.label).apply(
+                weight, None, self._goal
+            )
         self._on_use(weight)
         if is_sharded(weight):
             return sharded_like(Norm.forward(self, whole(weight)), weight)
@@ -145,7 +145,7 @@ class Norm(Registered):
         return input * factor, weight
 
     def factor(self, weight: Tensor, corrected: bool = True) -> Tensor:
-        """What `forward` multiplies a detached, possibly sharded, `weight` by."""
+        """What `forward` multiplies each block of a detached, possibly sharded, `weight` by."""
         vectors, target, correction = self._read(weight)
         if corrected and self.tracks and self.moderate and not is_sharded(weight):
             return self.spec.operands(weight, vectors, target.detach(), correction)[1]
@@ -175,27 +175,20 @@ class Norm(Registered):
                 f"{label} is sparse, or has sparse gradients, but its norm depends on every "
                 "entry. Build the layer with sparse=False, or leave it out."
             )
-        self._spec_for(layer, name, weight, label)
+        spec = self._spec_for(layer, name, weight, label)
         measurable = self._goal is None and weight.numel() and not weight.is_meta
-        if measurable and not (weight.any() and weight.isfinite().all()):
+        if measurable and not all(
+            b.any() and b.isfinite().all() for b in spec.blocks(whole(weight))
+        ):
             raise ValueError(
-                f'{label} is zero or not finite, so target="current" has no norm to keep. '
-                "Pass a number as the target, or leave it out."
+                f'{label} is zero, has a zero chunk or is not finite, so target="current" has no '
+                "norm to keep. Pass a number as the target, or leave it out."
             )
 
     def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
         self.spec = self._spec_for(layer, name, weight, self.label)
-        self._make_target(weight)
+        targets.create(self, weight, self._goal or 1.0)
         self.converge(weight, anew=True)
-
-    def _make_target(self, weight: Tensor) -> None:
-        # One element, not a scalar, and the weight's own dtype: FSDP2 shards nothing else.
-        dtype = weight.real.dtype if self.learnable else real_dtype(weight.dtype)
-        target = torch.full((1,), self._goal or 1.0, dtype=dtype, device=weight.device)
-        if self.learnable:
-            self.target = nn.Parameter(target)
-        else:
-            self.register_buffer("target", target)
 
     def converge(self, weight: Tensor, anew: bool = False, divisor: float | None = None) -> None:
         """Fit the state to `weight`.
@@ -205,17 +198,13 @@ class Norm(Registered):
         self.unloaded &= weight.is_meta
         self.awaits_target |= anew and self._goal is None
         if self.tracks:
-            operator = None if weight.is_meta else operator_for(self.spec, weight)
-            buffers.store(
-                self, self.spec.converged(weight, self.block_size, operator), is_sharded(weight)
-            )
+            operators = () if weight.is_meta else operators_for(self.spec, weight)
+            state = self.spec.converged(weight, self.block_size, operators)
+            buffers.store(self, state, is_sharded(weight))
         if self.target.is_meta and not weight.is_meta:
-            self._make_target(weight)
+            targets.create(self, weight, self._goal or 1.0)
         if self.awaits_target and not weight.is_meta:
-            sigma = sigma_for(self.spec, weight, self._read(weight)[0])
-            norm = float(sigma) + self.spec.reserve(weight)
-            usable = sigma.size > 0 and norm < math.inf
-            local(self.target.detach()).fill_((norm if usable else 1.0) / abs(divisor or 1.0))
+            targets.take_from(self, weight, divisor or 1.0)
             self.awaits_target = False
 
     def hold(self, weight: Tensor, divisor: float) -> None:
@@ -233,14 +222,16 @@ class Norm(Registered):
         if self.bound:
             self.awaits_target = self._goal is None
             local(self.target.detach()).fill_(self._goal or 1.0)
-            holding = self.tracks and not self.correction.is_meta and bool(self.correction != 1)
+            holding = (
+                self.tracks and not self.correction.is_meta and bool(self.correction.ne(1).any())
+            )
             self.refit(always=afresh or holding)
 
     def keeps_norm(self) -> bool:
         weight = self.current_input() if self._goal is None else None
         if weight is None or self.awaits_target:
             return self.awaits_target
-        return abs(float(self.factor(weight)) - 1) < 1e-5
+        return float((self.factor(weight) - 1).abs().max()) < 1e-5
 
     def peers(self) -> list[Any]:
         return triggers.sharing(self)
@@ -286,14 +277,6 @@ class Norm(Registered):
             loading.adapt(self, 1)
 
     def extra_repr(self) -> str:
-        known = (
-            self.bound
-            and not self.awaits_target
-            and is_eager(self.target)
-            and not self.target.is_meta
-        )
-        target = (
-            float(f"{abs(float(self.target.detach())):.6g}") if known else self._goal or "current"
-        )
+        target = targets.shown(self) or self._goal or "current"
         shown = [f"target={target!r}", f"method={self.method!r}"]
         return ", ".join(shown + [f"{n}=True" for n in ("clip", "learnable") if getattr(self, n)])

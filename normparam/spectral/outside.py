@@ -77,7 +77,7 @@ def advance_outside(model: nn.Module, tensors: Any, converge: bool) -> None:
     if not converge:
         return advance_jobs(jobs)
     for job in jobs:
-        fresh = job.spec.converged(job.weight, len(job.state.vectors))
+        fresh = job.spec.converged(job.weight, job.state.vectors.shape[-2])
         for buffer, value in zip(job.state, fresh, strict=True):
             buffer.data.copy_(value)
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,15 +23,17 @@ class Sharded:
     same calls in the same order.
     """
 
-    def __init__(self, weight: Any, dim: int, mesh_dim: int) -> None:
-        mesh = weight.device_mesh
-        self.group, self.device = mesh.get_group(mesh_dim), mesh.device_type
-        part = local(weight)
-        chunk = -(-weight.shape[0] // mesh.size(mesh_dim))
-        start = min(mesh.get_local_rank(mesh_dim) * chunk, weight.shape[0])
-        self.shape = sides(weight.shape, dim)
+    rows: slice
+    columns: slice
+
+    def __init__(
+        self, part: Tensor, start: int, shape: Sequence[int], dim: int, peers: Any
+    ) -> None:
+        """`part` begins at index `start` of a weight of `shape`."""
+        self.group, self.device = peers
+        self.shape = sides(shape, dim)
         self.matrix = flatten(part, dim).to(working_dtype(part.dtype))
-        stride = 1 if dim == 0 else math.prod(weight.shape[1:]) // weight.shape[dim]
+        stride = 1 if dim == 0 else math.prod(shape[1:]) // shape[dim]
         run = slice(start * stride, (start + len(part)) * stride)
         self.rows, self.columns = (run, slice(None)) if dim == 0 else (slice(None), run)
         if self.shape[0] > self.shape[1]:
@@ -65,26 +68,43 @@ class Sharded:
         return Sigma(longer(image, (squares / self.shape[0]).sqrt())[0], scaled.unit)
 
 
-def _in_place(spec: NormSpec, weight: Tensor) -> Sharded | None:
-    """The operator of a weight that is split as FSDP2 splits it. Any other must be gathered."""
-    if not is_sharded(weight) or spec.conv is not None or spec.certified:
-        return None
+def _blocks(spec: NormSpec, weight: Any, mesh_dim: int) -> list[Sharded]:
+    mesh, part, dim = weight.device_mesh, local(weight), spec.single.dim
+    peers = mesh.get_group(mesh_dim), mesh.device_type
+    start = min(mesh.get_local_rank(mesh_dim) * -(-len(weight) // mesh.size(mesh_dim)), len(weight))
+    shape = spec.blocks(torch.empty(weight.shape, device="meta"))[0].shape
+    if spec.dim:
+        return [Sharded(block, start, shape, dim, peers) for block in spec.blocks(part)]
+    if spec.stacked:  # as one tall matrix
+        part, start = part.flatten(0, 1), start * shape[0]
+    found = []
+    for first in range(0, spec.chunks * shape[0], shape[0]):
+        own = part[max(first - start, 0) : max(first + shape[0] - start, 0)]
+        found.append(Sharded(own, min(max(start - first, 0), shape[0]), shape, dim, peers))
+    return found
+
+
+def _in_place(spec: NormSpec, weight: Tensor) -> list[Sharded]:
+    """The operators of a weight that is split as FSDP2 splits it. Any other must be gathered."""
+    if not is_sharded(weight) or spec.conv is not None or spec.certified or not weight.numel():
+        return []
     from torch.distributed.tensor import Shard
 
     split = [(at, how) for at, how in enumerate(weight.placements) if not how.is_replicate()]
     if len(split) == 1 and type(split[0][1]) is Shard and split[0][1].dim == 0:
-        return Sharded(weight, spec.dim, split[0][0])
-    return None
+        return _blocks(spec, weight, split[0][0])
+    return []
 
 
-def operator_for(spec: NormSpec, weight: Tensor) -> Operator:
-    """The spec's operator, for a detached weight that may be sharded."""
-    return _in_place(spec, weight) or spec.operator(whole(weight))
+def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
+    """The spec's operators, for a detached weight that may be sharded."""
+    return _in_place(spec, weight) or spec.operators(whole(weight))
 
 
 def sigma_for(spec: NormSpec, weight: Tensor, vectors: Tensor | None) -> Sigma:
     """The spec's estimate, likewise."""
-    operator = _in_place(spec, weight)
-    if operator is None or vectors is None:
+    operators = _in_place(spec, weight)
+    if not operators or vectors is None:
         return spec.sigma(whole(weight), vectors)
-    return operator.sigma(vectors)
+    blocks = vectors.view(spec.chunks, *vectors.shape[-2:])
+    return Sigma.joined([op.sigma(block) for op, block in zip(operators, blocks, strict=True)])

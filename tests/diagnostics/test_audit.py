@@ -206,7 +206,7 @@ def test_the_plot_sets_the_bound_beside_the_steepest_slope(tmp_path):
     apply_spectral_norm(model)
     spectra, bounds = audit(model, torch.ones(1, 6)).plot(tmp_path / "audit.png").axes
     assert [line.get_ydata()[0] for line in spectra.lines] == pytest.approx([1, 1])
-    expected = [sigma(model[1].weight @ model[0].weight), 1]
+    expected = [sigma(model[1].weight @ model[0].weight)] * 2
     assert [bar.get_height() for bar in bounds.patches] == pytest.approx(expected, rel=1e-3)
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
     unbounded = audit(model.append(nn.LayerNorm(4)), torch.ones(1, 6)).plot().axes[1]

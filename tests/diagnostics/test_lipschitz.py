@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from normparam import lipschitz_bound
+from normparam.diagnostics.lipschitz.bound import empirical_bound
 
 SHAPE = (1, 2, 4, 4)
 
@@ -168,7 +169,7 @@ def test_a_certified_network_is_bounded_by_one_and_left_untouched():
     model = build("conv certified")
     model[3].parametrizations.weight.original.data.mul_(3)
     before = snapshot(model)
-    assert 0.9 < lipschitz_bound(model, images(0)) < 1 + 1e-5
+    assert empirical_bound(model, images(0)) < lipschitz_bound(model, images(0)) < 1 + 1e-5
     assert_same(snapshot(model), before)
     assert model.training
 

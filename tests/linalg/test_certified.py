@@ -1,17 +1,22 @@
 """Certified and convolution norms, against the dense Jacobian's float64 SVD."""
 
+import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
+from convolutions import DTYPES, convolutions
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from oracles import assert_same, link, normed, operator_norm, raw, sigma, snapshot
+from oracles import assert_same, link, normed, operator_norm, raw, sigma, snapshot, wide
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from normparam import ConvSpectralNorm, advance
+from normparam import ConvSpectralNorm, advance, certify, fold
 from normparam.checkpoints import fold_state_dict
+from normparam.linalg import conv_search
+from normparam.linalg.proofs import exceeds
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -20,58 +25,11 @@ def conv_normed(conv, *arguments, **options):
     return register_parametrization(conv, "weight", ConvSpectralNorm(*arguments, **options))
 
 
-@st.composite
-def convolutions(draw, dtypes=(torch.float32, torch.float64)):
-    """A layer and an input size that it accepts."""
-    count = draw(st.sampled_from([1, 1, 2, 2, 3]))
-
-    def axes(least, most):
-        return tuple(draw(st.integers(least, most)) for _ in range(count))
-
-    groups = draw(st.integers(1, 2))
-    channels = [groups * draw(st.integers(1, 2)) for _ in range(2)]
-    kernel, sizes = axes(1, (5, 4, 3)[count - 1]), axes(1, (40, 9, 4)[count - 1])
-    options = {
-        "stride": axes(1, 3),
-        "dilation": axes(1, 3),
-        "padding": axes(0, 3),
-        "groups": groups,
-    }
-    if transposed := draw(st.booleans()):
-        limits = zip(options["stride"], options["dilation"], strict=True)
-        options["output_padding"] = tuple(draw(st.integers(0, max(pair) - 1)) for pair in limits)
-    else:
-        options["padding_mode"] = draw(
-            st.sampled_from(["zeros", "circular", "reflect", "replicate"])
-        )
-        if draw(st.integers(0, 3)) == 0:
-            options.update(stride=1, padding=draw(st.sampled_from(["same", "valid"])))
-    torch.manual_seed(draw(st.integers(0, 999)))
-    conv = getattr(nn, f"Conv{'Transpose' * transposed}{count}d")(*channels, kernel, **options)
-    try:
-        assume(conv(torch.zeros(1, channels[0], *sizes)).numel())
-    except RuntimeError:
-        assume(False)
-    # Coherent kernels come nearest to the bound; one that peaks between grid points, too.
-    shape, waves = (
-        draw(st.sampled_from(["random", "ones", "signs", "wave"])),
-        torch.arange(kernel[-1]),
-    )
-    values = {
-        "random": conv.weight,
-        "ones": 1,
-        "signs": conv.weight.sign(),
-        "wave": (waves * 1.3 + 0.4).cos(),
-    }
-    conv.weight.data.copy_(torch.as_tensor(values[shape]) * draw(st.sampled_from([1e-3, 1, 1e3])))
-    return conv.to(draw(st.sampled_from(dtypes))), sizes
-
-
 @settings(max_examples=3 * settings().max_examples)
-@given(convolutions((torch.float16, torch.bfloat16, torch.float32, torch.float64)), st.booleans())
-def test_no_convolution_exceeds_its_target(case, sized):
+@given(convolutions(DTYPES), st.booleans(), st.sampled_from([None, 0.1, 0.3]))
+def test_no_convolution_exceeds_its_target(case, sized, slack):
     conv, sizes = case
-    conv_normed(conv, sizes if sized else None, 0.7)
+    conv_normed(conv, sizes if sized else None, 0.7, slack=slack)
     assert operator_norm(conv, sizes) <= 0.7
 
 
@@ -95,10 +53,10 @@ def hostile_steps(layer, x, norm, steps=12):
 
 
 @settings(max_examples=settings().max_examples // 4)
-@given(convolutions((torch.float32,)), st.booleans())
-def test_hostile_training_cannot_break_a_convolutions_certificate(case, sized):
+@given(convolutions((torch.float32,)), st.booleans(), st.sampled_from([None, 0.1]))
+def test_hostile_training_cannot_break_a_convolutions_certificate(case, sized, slack):
     conv, sizes = case
-    conv_normed(conv, sizes if sized else None)
+    conv_normed(conv, sizes if sized else None, slack=slack)
     x = torch.randn(1, conv.in_channels, *sizes)
     assert max(hostile_steps(conv, x, lambda: operator_norm(conv, sizes), 6)) <= 1
 
@@ -149,9 +107,105 @@ def test_ruling_out_frequencies_keeps_the_loudest():
     assert 0.99 <= torch.linalg.svdvals(response).max() <= 1
 
 
-@pytest.mark.parametrize("method", ["certified", "power"])
-def test_gradients(method):
-    conv = conv_normed(nn.Conv2d(2, 2, 3, 2, 1, padding_mode="reflect").double(), 5, method=method)
+def response(kernel, groups=1, size=96):
+    """The largest singular value at any frequency, which is the norm on an endless input."""
+    parts = torch.fft.rfft2(kernel.detach().double(), (size, size)).unflatten(0, (groups, -1))
+    return float(torch.linalg.svdvals(parts.permute(0, 3, 4, 1, 2)).max())
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(st.data(), st.sampled_from([0.02, 0.07, 0.5]), st.booleans())
+def test_a_slack_is_kept_and_a_captured_graph_agrees(data, slack, learnt):
+    groups, *sizes = (data.draw(st.integers(1, most)) for most in (2, 3, 3, 3, 4))
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    conv = nn.Conv2d(groups * sizes[0], groups * sizes[1], sizes[2:], groups=groups)
+    conv_normed(conv, slack=slack)
+    if learnt:
+        list(hostile_steps(conv, torch.randn(4, conv.in_channels, 9, 9), lambda: None, 3))
+    assert 1 / (1 + slack) - 2e-3 <= response(conv.weight, groups) <= 1
+    with mock.patch.object(conv_search, "is_capturing", return_value=True):
+        captured = conv.weight
+    torch.testing.assert_close(captured, conv.weight)
+
+
+def test_a_slack_with_many_channels_survives_saving_compiling_and_vmap():
+    conv = conv_normed(nn.Conv2d(70, 80, 3), slack=0.07)
+    assert 1 / 1.07 <= response(conv.weight, size=20) <= 1
+    assert_same(fold_state_dict(conv.state_dict())["weight"], conv.weight)
+    assert_same(copy.deepcopy(conv).weight, conv.weight)
+    with pytest.raises(RuntimeError, match=r"slack=0\.07.*slack=None"):
+        conv_normed(nn.Conv2d(70, 80, 3)).load_state_dict(conv.state_dict())
+    torch.compiler.reset()
+    compiled = torch.compile(link(conv), fullgraph=True, backend="aot_eager")
+    for weight in (compiled(raw(conv)), torch.vmap(link(conv))(raw(conv)[None])[0]):
+        torch.testing.assert_close(weight, conv.weight)
+
+
+@pytest.mark.parametrize("size", [3, 70, 300])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_cholesky_proof_fails_just_under_the_norm(size, dtype):
+    matrices = torch.randn(2, size, size + 1, dtype=dtype)
+    matrices[1] *= 0.5 * sigma(matrices[0]) / sigma(matrices[1])
+    grams, norm = matrices @ matrices.mH, torch.tensor(sigma(matrices[0]), dtype=torch.float64)
+    assert exceeds(grams, norm * (1 + 1e-8)).tolist() == [False, False]
+    assert exceeds(grams, norm).tolist() == [True, False]
+    assert exceeds(grams * math.nan, norm).tolist() == [True, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize(("rows", "columns", "decay"), [(400, 420, 1), (9, 5, 1), (40, 40, 0.3)])
+def test_the_matrix_bound_and_its_gradient_are_a_schatten_norms(dtype, rows, columns, decay):
+    layer = nn.Linear(columns, rows, dtype=dtype)
+    layer.weight.data.mul_(decay ** torch.arange(columns))
+    weight = wide(layer.weight).clone().requires_grad_()
+    normed(layer, method="certified")
+    values = torch.linalg.svdvals(weight)
+    order = next(2**n for n in range(2, 20) if math.log(len(values)) <= 0.008 * 2**n)
+    expected = weight / (values[0] * torch.linalg.vector_norm(values / values[0], order))
+    expected = expected / (1 + 2**-23)  # the allowance for a target in float32
+    for each in (layer.weight, expected):
+        each.backward(weight.detach().to(each.dtype) + 0.01)
+    close = {"atol": 2e-5 if dtype is torch.float32 else 2e-7, "rtol": 0}
+    torch.testing.assert_close(wide(layer.weight), expected.detach(), **close)
+    torch.testing.assert_close(wide(raw(layer).grad), weight.grad, **close)
+
+
+CHANGES = {"stride": (1, 1), "dilation": 2, "padding": (3, 3), "groups": 2, "transposed": True}
+CHANGES |= {"padding_mode": "replicate", "_reversed_padding_repeated_twice": [2] * 4}
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "power"}, {"slack": 0.1}])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_certificate_does_not_outlive_the_layers_geometry(name, options):
+    mode = "circular" if name[0] == "_" else "zeros"
+    conv = conv_normed(nn.Conv2d(4, 4, 3, 3, 1, padding_mode=mode), 9, **options)
+    x = torch.randn(1, 4, 9, 9)
+    before = conv(x)
+    with pytest.raises(ValueError, match="register it again"):
+        setattr(conv, name, CHANGES[name])
+    conv.stride = 3
+    assert_same(conv(x), before)
+    vars(conv)[name] = CHANGES[name]
+    for use in (lambda: conv(x), lambda: fold(conv), lambda: certify(conv, x)):
+        with pytest.raises(ValueError, match="register it again"):
+            use()
+
+
+def test_what_the_layer_really_does_is_what_is_certified():
+    conv = nn.Conv2d(1, 1, 1, padding=2, padding_mode="replicate")
+    conv.padding, conv.kernel_size = (0, 0), (5, 5)  # torch reads neither
+    conv_normed(conv, 4)
+    jacobian = torch.autograd.functional.jacobian(conv, torch.ones(1, 4, 4))
+    assert sigma(jacobian.view(-1, 16)) <= 1
+    conv = conv_normed(nn.Conv2d(1, 1, (1, 3), (1, 3)))
+    raw(conv).data = raw(conv).data.mT
+    with pytest.raises(ValueError, match="register it again"):
+        conv(torch.ones(1, 9, 9))
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "power"}, {"slack": 0.1}])
+def test_gradients(options):
+    conv = conv_normed(nn.Conv2d(2, 2, 3, 2, 1, padding_mode="reflect").double(), 5, **options)
     weight = raw(conv).detach().requires_grad_()
     assert torch.autograd.gradcheck(link(conv), weight)
     assert torch.autograd.gradgradcheck(link(conv), weight)
@@ -221,6 +275,9 @@ class Upsampling(nn.Conv1d):
         (nn.Conv2d(1, 1, 3), {"input_size": 0}, "input_size"),
         (nn.Conv2d(1, 1, 3), {"method": "power"}, "Pass input_size"),
         (nn.Conv2d(1, 1, 3), {"target": math.inf}, "positive"),
+        (nn.Conv2d(1, 1, 3), {"slack": 0.001}, "0.02 to 1"),
+        (nn.Conv2d(1, 1, 3), {"slack": 0.1, "method": "power", "input_size": 5}, "certificate"),
+        (nn.Conv3d(1, 1, 7), {"slack": 0.02}, "larger slack"),
         (normed(nn.Conv2d(1, 1, 3)), {}, "already"),
     ],
 )

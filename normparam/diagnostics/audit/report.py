@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from normparam._torch import stock_norms
-from normparam._torch.lists import lists_of, members_of
+from normparam._torch.lists import lists_of
 from normparam._torch.modules import in_mode, join
 from normparam._torch.wrappers import is_sharded, unwrap
 from normparam.diagnostics import plots
 from normparam.diagnostics.audit.replica_run import Finding, run_replica, structural_findings
 from normparam.diagnostics.lipschitz.bound import empirical_bound, lipschitz_bound
+from normparam.diagnostics.normalized import normalized_in
 from normparam.linalg.exact import spectrum, true_norm
 from normparam.spectral.advance import STALE
 from normparam.spectral.base import evaluate
-from normparam.spectral.derived import applied, derived_names, layers_of
+from normparam.spectral.derived import applied
 from normparam.spectral.norm import Norm
 
 if TYPE_CHECKING:
@@ -86,28 +86,15 @@ class Report:
 
 
 def _norms(model: nn.Module) -> Iterator[tuple[NormedLayer, bool]]:
-    """Each normalized tensor, and whether the norm is ours."""
-    for path, layer in layers_of(model):
-        for name in derived_names(layer):
-            plist = lists_of(layer).get(name)
-            steps: list[Any] = (
-                [stock_norms.hooks_of(layer)[name]] if plist is None else members_of(plist)
-            )
-            for index, step in enumerate(steps):
-                if isinstance(step, Norm):
-                    dim, conv = step.spec.dim, step.spec.conv
-                    target = abs(float(step.target.detach()))
-                elif stock_norms.is_spectral(step):
-                    dim, conv, target = step.dim, None, 1.0
-                else:
-                    continue
-                weight = applied(layer, name) if plist is None else evaluate(plist, index + 1)
-                norm = true_norm(weight, dim, conv)
-                stale = not norm <= STALE * target
-                yield (
-                    NormedLayer(join(path, name), norm, target, stale, weight, dim),
-                    isinstance(step, Norm),
-                )
+    """Each normalized tensor or chunk, and whether the norm is ours."""
+    for path, layer, name, steps, at, spec, targets in normalized_in(model):
+        plist, dim = lists_of(layer).get(name), spec.single.dim
+        weight = applied(layer, name) if plist is None else evaluate(plist, at + 1)
+        for index, (block, target) in enumerate(zip(spec.blocks(weight), targets, strict=True)):
+            label = join(path, name) + (f"[{index}]" if spec.chunks > 1 else "")
+            norm = true_norm(block, dim, spec.conv)
+            found = NormedLayer(label, norm, target, not norm <= STALE * target, block, dim)
+            yield found, isinstance(steps[at], Norm)
 
 
 def audit(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) -> Report:

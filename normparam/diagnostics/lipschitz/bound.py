@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from normparam._torch import graphs
+from normparam.diagnostics.lipschitz import coupling
 from normparam.diagnostics.lipschitz.slopes import RULES, Call, NoBoundError, Varying
 from normparam.diagnostics.touches import tensors_in
 from normparam.spectral.fold import fold
@@ -47,6 +48,8 @@ def _visit(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     }
     call = Call(named, result, lambda first: function(first, *args[1:], **kwargs))
     varying = Varying(result, RULES[name](call))
+    if varying.bound < math.inf and (root := coupling.root_after(name, call)) is not None:
+        varying.root, varying.bound = root, min(varying.bound, coupling.radius(root))
     if name == "pad" and named["mode"] != "constant" and min(named["pad"]) >= 0:
         varying.padded = (call.only(), list(named["pad"]), named["mode"])
     return varying
@@ -65,8 +68,9 @@ def _ancestors(outputs: list[Any]) -> set[fx.Node]:
 def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
     """An L such that `|f(a) - f(b)| <= L * |a - b|`, in the 2-norm, for the model in eval mode.
 
-    It holds for all inputs of the example's shape, in exact arithmetic. Each operation of the
-    traced graph is bounded on its own, so the result may be far above the true constant.
+    It holds for all inputs of the example's shape, in exact arithmetic. Consecutive Linear layers
+    are bounded together, where the activations between them never fall. Any other operation is
+    bounded on its own, so the result may be far above the true constant.
 
     Raises:
         ValueError: an operation has no known bound. It is named, and never counted as 1.

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normparam.linalg.conv_geometry import Axis, Geometry
+from normparam.linalg.conv_geometry import Axis, Geometry, per_axis
 from normparam.linalg.exact import spectrum
 from normparam.linalg.matrix import double
-from normparam.linalg.spec import NormSpec
+from normparam.linalg.tight import proved_norm
 
 
 class NoBoundError(Exception):
@@ -29,6 +29,8 @@ class Varying:
     bound: float
     padded: tuple[Varying, list[int], str] | None = None
     """If padding made it: of what, by how much, and in which mode."""
+    root: Tensor | None = None
+    """The ellipsoid that its change lies in, if one is known: see `coupling`."""
 
 
 @dataclass
@@ -109,38 +111,33 @@ def _add(call: Call, scaled: str = "other", plain: str = "self") -> float:
     )
 
 
-def _per_axis(value: int | Sequence[int], count: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * count if len(values) == 1 else values
-
-
 def _convolve(call: Call, transposed: bool) -> float:
     source, args, mode = call.only(), call.args, "zeros"
     kernel = args["weight"]
     if kernel.is_complex():
         raise NoBoundError
     count = kernel.ndim - 2
-    strides, dilations = _per_axis(args["stride"], count), _per_axis(args["dilation"], count)
+    strides, dilations = per_axis(args["stride"], count), per_axis(args["dilation"], count)
     if isinstance(args["padding"], str):
         same = args["padding"] == "same"
         totals = [same * d * (k - 1) for d, k in zip(dilations, kernel.shape[2:], strict=True)]
     else:
-        totals = [2 * padding for padding in _per_axis(args["padding"], count)]
+        totals = [2 * padding for padding in per_axis(args["padding"], count)]
     pads = [(total // 2, total - total // 2) for total in totals]
     if source.padded and len(source.padded[1]) == 2 * count and not (any(totals) or transposed):
         # Taken together they are tighter: circular padding repeats pixels, yet costs nothing.
         source, amounts, mode = source.padded
         pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     sizes = source.value.shape[-count:]
-    axes = zip(kernel.shape[2:], strides, dilations, pads, sizes, strict=True)
+    extras = per_axis(args["output_padding"] if transposed else 0, count)
+    axes = zip(kernel.shape[2:], strides, dilations, pads, extras, sizes, strict=True)
     geometry = Geometry(
-        tuple(Axis(k, s, d, *pad, 0, size) for k, s, d, pad, size in axes),
+        tuple(Axis(k, s, d, pad[0], pad[1], extra, size) for k, s, d, pad, extra, size in axes),
         args["groups"],
         mode,
         transposed,
     )
-    sigma = NormSpec(certified=True, conv=geometry).sigma(double(kernel.detach().cpu()), None)
-    return source.bound * float(sigma.size) * float(sigma.unit)
+    return source.bound * proved_norm(kernel, 0, geometry)
 
 
 def _nonnegative(call: Call) -> float:
@@ -156,9 +153,9 @@ def _nonnegative(call: Call) -> float:
 def _max_pool(call: Call, count: int) -> float:
     """An input counts once for each window that it lies in."""
     args = call.args
-    kernels = _per_axis(args["kernel_size"], count)
-    strides = _per_axis(args["stride"] or kernels, count)
-    axes = zip(kernels, strides, _per_axis(args["dilation"], count), strict=True)
+    kernels = per_axis(args["kernel_size"], count)
+    strides = per_axis(args["stride"] or kernels, count)
+    axes = zip(kernels, strides, per_axis(args["dilation"], count), strict=True)
     windows = math.prod(-(-k // (s // math.gcd(s, d))) for k, s, d in axes)
     return call.only().bound * math.sqrt(windows)
 
@@ -209,7 +206,7 @@ def _extreme(call: Call) -> float:
     return call.only().bound
 
 
-_SLOPES: dict[str, float | Callable[[dict[str, Any]], float]] = {
+SLOPES: dict[str, float | Callable[[dict[str, Any]], float]] = {
     **dict.fromkeys(
         "relu relu6 tanh hardtanh abs neg sin cos clamp clamp_min clamp_max log_sigmoid "  # noqa: SIM905
         "log_sigmoid_forward amax amin sort topk reshape _unsafe_view flatten "
@@ -241,7 +238,7 @@ _SLOPES: dict[str, float | Callable[[dict[str, Any]], float]] = {
 }
 
 RULES: dict[str, Callable[[Call], float]] = {
-    **{name: _pointwise(slope) for name, slope in _SLOPES.items()},
+    **{name: _pointwise(slope) for name, slope in SLOPES.items()},
     **dict.fromkeys(
         "mean sum cumsum expand repeat index index_select gather pad constant_pad_nd im2col "  # noqa: SIM905
         "upsample_linear1d upsample_bilinear2d upsample_trilinear3d".split(),

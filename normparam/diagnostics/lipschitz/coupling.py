@@ -1,0 +1,83 @@
+"""Bounding consecutive Linear layers together (ECLipsE-Fast: Xu and Sivaranjani, 2024).
+
+A change in a value lies in a ball, whose radius is its bound. After a Linear layer it lies in an
+ellipsoid too: each row along the last axis is `root @ e`, where all the rows' `e` together are no
+longer than the change in the model's input. An activation that never falls keeps part of that
+shape, and the next layer gains from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normparam.diagnostics.lipschitz.slopes import SLOPES, Call, Varying
+from normparam.linalg.exact import spectrum
+from normparam.linalg.matrix import on_host
+
+MAX_WIDTH = 4096
+_ROUNDING = 1 + 1e-10
+_RISING: dict[str, Callable[[dict[str, Any]], bool]] = {
+    **dict.fromkeys(
+        "relu relu6 tanh hardtanh clamp clamp_min clamp_max log_sigmoid sigmoid hardsigmoid "  # noqa: SIM905
+        "softplus celu selu".split(),
+        lambda args: True,
+    ),
+    "leaky_relu": lambda args: args["negative_slope"] >= 0,
+    "prelu": lambda args: bool((args["weight"] >= 0).all()),
+    "elu": lambda args: min(args["scale"], args["alpha"], args["input_scale"]) >= 0,
+}
+_KEEP_ROWS = (
+    "clone alias detach contiguous dropout view reshape _unsafe_view flatten unflatten squeeze "  # noqa: SIM905
+    "unsqueeze".split()
+)
+
+
+def radius(root: Tensor) -> float:
+    return float(spectrum(root, 0)[0]) * _ROUNDING
+
+
+def _matrix(name: str, args: dict[str, Any]) -> tuple[str, Any] | None:
+    """If the operation multiplies the rows of one argument by a matrix: which, and by what."""
+    if name == "linear":
+        return "input", args["weight"]
+    if name in ("mm", "matmul", "addmm"):
+        left, right = list(args)[name == "addmm" :][:2]
+        if isinstance(args[right], Tensor) and args[right].ndim == 2:
+            return left, on_host(args[right]).mT * args.get("alpha", 1)
+    return None
+
+
+def _activated(root: Tensor) -> Tensor:
+    """The ellipsoid after slopes in [0, 1]. Its longest axis stays, and the others near it."""
+    values, vectors = torch.linalg.eigh(root @ root.mT)
+    top = values[-1].clamp_min(1e-300) * _ROUNDING
+    shaped: Tensor = vectors * (top / (2 - values / top)).sqrt() * _ROUNDING
+    return shaped
+
+
+def root_after(name: str, call: Call) -> Tensor | None:
+    """The ellipsoid of the call's result, if one is known. The call's own rule has accepted it."""
+    args, result = call.args, call.result
+    varying = [key for key, value in args.items() if isinstance(value, Varying)]
+    if len(varying) != 1 or not isinstance(result, Tensor) or not result.ndim * result.numel():
+        return None
+    source = args[varying[0]]
+    if (product := _matrix(name, args)) and product[0] == varying[0] and product[1].ndim == 2:
+        matrix = on_host(product[1])
+        return matrix.mul(source.bound) if source.root is None else matrix.mm(source.root)
+    root: Tensor | None = source.root
+    if root is None or (result.numel(), result.shape[-1]) != (source.value.numel(), len(root)):
+        return None
+    if name in _KEEP_ROWS or (name in ("add", "sub") and varying == ["self"]):
+        return root
+    if "batch_norm" in name and result.ndim == 2:
+        gain = 1.0 if args["weight"] is None else on_host(args["weight"])
+        return root.mul((gain / (on_host(args["running_var"]) + args["eps"]).sqrt())[:, None])
+    if name in _RISING and _RISING[name](args) and len(root) <= MAX_WIDTH:
+        slope = SLOPES[name]
+        return _activated(root) * (slope(args) if callable(slope) else slope)
+    return None

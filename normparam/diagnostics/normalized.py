@@ -1,0 +1,42 @@
+"""The spectral norms of a model, ours and torch's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from normparam._torch import stock_norms
+from normparam._torch.lists import lists_of, members_of
+from normparam.linalg.spec import NormSpec
+from normparam.spectral.derived import derived_names, layers_of
+from normparam.spectral.norm import Norm
+
+
+class Normalized(NamedTuple):
+    path: str
+    layer: nn.Module
+    name: str
+    steps: list[Any]
+    """The tensor's parametrizations, or its hook."""
+    at: int
+    """Which of them is the norm."""
+    spec: NormSpec
+    targets: list[float]
+    """One for each block."""
+
+
+def normalized_in(model: nn.Module) -> Iterator[Normalized]:
+    for path, layer in layers_of(model):
+        for name in derived_names(layer):
+            plist = lists_of(layer).get(name)
+            steps: list[Any] = (
+                [stock_norms.hooks_of(layer).get(name)] if plist is None else members_of(plist)
+            )
+            for at, step in enumerate(steps):
+                if isinstance(step, Norm):
+                    targets = step.target.abs().tolist()
+                    yield Normalized(path, layer, name, steps, at, step.spec, targets)
+                elif stock_norms.is_spectral(step):
+                    yield Normalized(path, layer, name, steps, at, NormSpec(step.dim), [1.0])

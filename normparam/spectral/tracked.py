@@ -1,0 +1,75 @@
+"""The estimates that a model's norms hold, for logging."""
+
+from __future__ import annotations
+
+import collections
+
+import torch
+from torch import Tensor, nn
+
+from normparam._torch.lists import lists_of, members_of
+from normparam._torch.modules import join
+from normparam._torch.runtime import uncompiled
+from normparam._torch.wrappers import is_sharded
+from normparam.linalg.estimate import power_sigmas
+from normparam.linalg.matrix import no_autocast, working_dtype
+from normparam.spectral.derived import layers_of
+from normparam.spectral.norm import Norm
+from normparam.spectral.sharded import sigma_for
+
+
+def is_usual(norm: Norm, weight: Tensor) -> bool:
+    """Whether `power_sigmas` covers it."""
+    return (
+        norm.tracks
+        and norm.moderate
+        and norm.spec.conv is None
+        and norm.spec.chunks == 1
+        and not is_sharded(weight)
+        and weight.numel() > 0
+        and (norm.vectors.dtype, norm.vectors.device)
+        == (working_dtype(weight.dtype), weight.device)
+    )
+
+
+@uncompiled
+@torch.no_grad()
+def norms(model: nn.Module) -> dict[str, Tensor]:
+    """Each normalized weight's norm before it is normalized, as its layer now estimates it.
+
+    The values are scalars on the weights' devices, or one for each of a weight's `chunks`. The
+    power method's cost one product each, and never wait for the device. A certified layer keeps no
+    estimate, so its bound is computed. With sharded weights, call it on all ranks.
+
+    >>> from normparam import spectral_norm
+    >>> layer = nn.Linear(2, 2)
+    >>> _ = nn.init.constant_(layer.weight, 3.0)
+    >>> norms(nn.Sequential(spectral_norm(layer)))
+    {'0.weight': tensor(6.)}
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    members = {
+        join(path, name): member
+        for path, layer in layers_of(model)
+        for name, plist in lists_of(layer).items()
+        for member in members_of(plist)
+        if isinstance(member, Norm)
+    }
+    found, groups = {}, collections.defaultdict(list)
+    for path, norm in members.items():
+        if norm.unloaded:
+            norm.arrive()
+        if (weight := norm.current_input()) is None:
+            raise ValueError(f"FSDP1 holds {path}, so its norm cannot be read. Use FSDP2.")
+        if is_usual(norm, weight):
+            groups[weight.dtype, weight.device].append((path, weight, norm.spec.dim, norm.vectors))
+        else:
+            vectors = norm.vectors.to(weight.device) if norm.tracks else None
+            sigma = sigma_for(norm.spec, weight, vectors)
+            found[path] = (sigma.size * sigma.unit).squeeze(0)
+    for (_, device), group in groups.items():
+        paths, *arguments = zip(*group, strict=True)
+        with no_autocast(device):
+            found.update(zip(paths, power_sigmas(*arguments).size.unbind(), strict=True))
+    return {path: found[path] for path in members}
