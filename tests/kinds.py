@@ -13,7 +13,9 @@ from normparam import ModelAverage, apply_spectral_norm, posthoc, schedules
 KINDS = {
     "power": {},
     "learnable clip": {"learnable": True, "clip": True, "target": 0.4},
+    "chunks": {"chunks": 3, "include": "0"},
     "certified": {"method": "certified"},
+    "conv slack": {"conv": "operator", "slack": 0.1},
     "conv certified": {"conv": "operator", "learnable": True},
     "conv power": {"conv": "operator", "method": "power", "example_input": torch.ones(1, 2, 5, 5)},
 }
@@ -27,6 +29,8 @@ def plain(seed=0):
 def build(kind, seed=0):
     model = plain(seed)
     apply_spectral_norm(model, **KINDS[kind])
+    if kind == "chunks":
+        normed(model[3], chunks=5, dim=1, learnable=True)
     return model
 
 

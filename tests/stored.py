@@ -70,8 +70,20 @@ def write_stale(folder):
     safetensors.torch.save_file(model.state_dict(), folder / "stale.safetensors")
 
 
+def later_options():
+    """Those that version 1 lacked."""
+    conv = register_parametrization(nn.Conv2d(2, 3, 3), "weight", ConvSpectralNorm(slack=0.07))
+    stack = nn.Bilinear(3, 4, 2)
+    gates = register_parametrization(nn.Linear(4, 6), "weight", SN("current", chunks=3))
+    return nn.Sequential(conv, register_parametrization(stack, "weight", SN(chunks=2)), gates)
+
+
 def write(folder):
     folder.mkdir()
+    torch.manual_seed(0)
+    model = later_options()
+    weights = [layer.weight.detach().clone() for layer in model]
+    torch.save((model, model.state_dict(), weights), folder / "options.pt")
     write_stale(folder)
     torch.manual_seed(0)
     average, x = build(), torch.randn(3, 2, 6)

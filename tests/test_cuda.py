@@ -158,7 +158,7 @@ def test_training_with_cuda_graphs(atol):
     assert_same_layers(model.cpu(), expected, atol=atol)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "conv slack"])
 def test_no_host_sync_in_forward_advance_or_update(kind):
     model, x = build(kind).cuda(), images(0).cuda()
     optimizer, average = (

@@ -102,3 +102,11 @@ def test_version_1_averages_of_a_plain_model_continue_bit_for_bit():
         average.update_average()
     state = {k: v[..., :9] for k, v in average.state_dict().items() if k.startswith("averages.")}
     torch.testing.assert_close(state, {key: last[key] for key in state}, rtol=0, atol=0)
+
+
+def test_chunks_and_slack_apply_the_weights_that_they_did():
+    unpickled, state, weights = torch.load(FIXTURES / "v2" / "options.pt", weights_only=False)
+    loaded = stored.later_options()
+    loaded.load_state_dict(state)
+    for model in (unpickled, loaded):
+        torch.testing.assert_close([layer.weight for layer in model], weights)

@@ -107,7 +107,7 @@ class _Bound(torch.autograd.Function):
         # The bound is homogeneous, so the derivative's product with A is the bound itself.
         along = (slope * narrow.conj()).real.sum((-2, -1))
         scale = torch.where(bound == 0, 0.0, grad * bound / along)[:, None, None]
-        return slope.to(matrices.dtype).mul_(scale), None, None
+        return slope * scale, None, None
 
 
 def norm_bound(matrices: Tensor, count: int, dtype: torch.dtype) -> Tensor:

@@ -54,7 +54,8 @@ def jobs_outside(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Job
             jobs[f"{path}.{index}"] = Job(
                 norm.spec, inputs[0], state, norm.n_power_iterations, norm.moderate
             )
-            note_call(norm)
+            if not torch.compiler.is_compiling():  # its guards would read a weak dictionary
+                note_call(norm)
     return jobs
 
 

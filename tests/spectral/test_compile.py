@@ -183,7 +183,7 @@ def test_onnx(kind, tmp_path):
     import onnxruntime
 
     model = build(kind).eval()
-    exported = fold(model) if kind == "conv certified" else model
+    exported = fold(model) if kind in ("conv certified", "conv slack") else model
     torch.onnx.export(exported, (images(0),), tmp_path / "model.onnx", dynamo=True, verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (output,) = session.run(None, {session.get_inputs()[0].name: images(1).numpy()})

@@ -414,6 +414,6 @@ def test_scaled_lr_refuses_a_bad_multiplier(multiplier):
 def test_the_public_names():
     assert sorted(normparam.__all__) == sorted(
         "SN SpectralNorm ConvSpectralNorm ScaledLR ModelAverage advance apply_spectral_norm audit "  # noqa: SIM905
-        "checkpoints fold functional layers lipschitz_bound posthoc raw_weights "
+        "certify checkpoints fold functional layers lipschitz_bound norms posthoc raw_weights "
         "remove_spectral_norm schedules soup spectral_norm".split()
     )
