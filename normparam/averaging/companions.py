@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+import functools
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -56,9 +57,9 @@ def _look(layer: nn.Module, parts: Container[int]) -> _Look:
     return _Look(marks, has_state)
 
 
-def _has_tensors(layer: nn.Module, parts: Container[int]) -> bool:
+def _has_tensors(layer: nn.Module, parts: Callable[[], Container[int]]) -> bool:
     values = [value for value in attributes_of(layer).values() if not isinstance(value, ATOMS)]
-    return any(survey(value, parts).has_tensors for value in values)
+    return any(survey(value, parts()).has_tensors for value in values)
 
 
 def _put(table: dict[str, Any], name: str, value: Tensor) -> bool:
@@ -103,8 +104,10 @@ class Companions:
         """Give `twins`, by path, what has changed; and reset caches, which may hold old weights."""
         before, (self._seen, self._unstored) = self._seen, self._survey(tracker)
         layers = {p: m for p, m in layers_of(tracker.model, insides=True) if p in twins}
-        carrier = carrier_for(tracker.model, ((m, twins[path]) for path, m in layers.items()))
-        own_parts = {id(twin) for twin in carrier.twins.values()}
+        # Most updates carry nothing, and need neither of these.
+        pairs = ((m, twins[path]) for path, m in layers.items())
+        carrier = functools.cache(lambda: carrier_for(tracker.model, pairs))
+        own_parts = functools.cache(lambda: {id(twin) for twin in carrier().twins.values()})
         for path, layer in layers.items():
             twin, old, new = twins[path], before[path], self._seen[path]
             whole = new.has_state or _has_tensors(twin, own_parts)
@@ -116,9 +119,9 @@ class Companions:
                 same = name in old.marks and old.marks[name] == new.marks[name]
                 if (same and not whole) or (path, name) in self._dropped:
                     continue
-                is_own = isinstance(value, Tensor) and id(value) not in carrier.twins
+                is_own = isinstance(value, Tensor) and id(value) not in carrier().twins
                 if not (is_own and _put(vars(twin), name, value)):
-                    carry(carrier, twin, name, value, path)
+                    carry(carrier(), twin, name, value, path)
             table = buffers_of(twin)
             for name, cache in caches_of(layer).items():
                 if cache is None or not _put(table, name, cache):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normparam._checks import check_count
+from normparam._checks import check_count, check_rules
 from normparam.averaging.schedules import BUILT_IN, Constant, Schedule, check_beta
 from normparam.averaging.sources import Source, is_zero_or_one
 from normparam.checkpoints.mean import is_blendable
@@ -38,20 +38,6 @@ def _schedules(beta: Beta, model: nn.Module, capturable: bool) -> list[Schedule]
                 "capturable=True, pass a number or one of normparam.schedules."
             )
     return schedules
-
-
-def _rules(given: Rules, argument: str) -> list[Rule] | None:
-    if given is None:
-        return None
-    many = isinstance(given, Iterable) and not isinstance(given, str | type | nn.Module | Tensor)
-    rules: list[Any] = list(given) if many else [given]  # type: ignore[arg-type]
-    for rule in rules:
-        if isinstance(rule, nn.Module) or not (isinstance(rule, str) or callable(rule)):
-            raise TypeError(
-                f"{argument} holds a {type(rule).__name__} object. Pass layer types, name "
-                "patterns, or functions of (name, tensor)."
-            )
-    return rules
 
 
 class Options(NamedTuple):
@@ -87,8 +73,8 @@ class Options(NamedTuple):
             every=check_count("every", self.every),
             device=None if self.device is None else torch.device(self.device),
             check_finite=bool(self.check_finite),
-            include=_rules(self.include, "include"),
-            exclude=_rules(self.exclude, "exclude"),
+            include=check_rules("include", self.include, "tensor"),
+            exclude=check_rules("exclude", self.exclude, "tensor"),
             capturable=bool(self.capturable),
         )
 

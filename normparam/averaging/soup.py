@@ -11,7 +11,13 @@ from torch import nn
 from normparam._torch.layer_class import base_class
 from normparam.averaging.records import stack_layers
 from normparam.averaging.sources import Inventory
-from normparam.checkpoints.mean import first_difference, is_blendable, shapes_of, shares
+from normparam.checkpoints.mean import (
+    first_difference,
+    is_blendable,
+    is_quantized,
+    shapes_of,
+    shares,
+)
 from normparam.linalg.matrix import working_dtype
 from normparam.spectral.derived import layers_of, rerun_hooks
 from normparam.spectral.fold import fold
@@ -55,6 +61,16 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
             raise ValueError(
                 f"Model {number} does not match model 0: {difference}. Use one architecture."
             )
+    for name in (name for name in states[0] if "lora_A" in name):
+        if not all(
+            torch.equal(state[name].to(states[0][name]), states[0][name]) for state in states
+        ):
+            warnings.warn(
+                f"{name} is one factor of an adapter, and the mean of each factor is not the mean "
+                "of the adapters. Merge them first, or use `normparam average` on their folders.",
+                stacklevel=2,
+            )
+            break
     result = fold(members[0]).eval()
     for source in Inventory(result, True).sources:
         target = source.value()
@@ -70,6 +86,11 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
         ]
         rows = stack_layers([(source, value) for value in values])[source.attribute]
         same = (rows == rows[0]).all(0)
+        if is_quantized(source.name, target) and not same.all():
+            raise ValueError(
+                f"{source.name} is quantized, and differs between the models. Average them before "
+                "quantizing."
+            )
         if source.attribute in getattr(source.layer, "never_average", ()) or not is_blendable(
             target
         ):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from normparam.checkpoints import detect
 from normparam.checkpoints.converting import Dims, dim_for, folded_items
-from normparam.checkpoints.mean import RunningMean, first_difference, is_blendable
+from normparam.checkpoints.mean import RunningMean, first_difference, is_blendable, is_quantized
 from normparam.checkpoints.reading import read
 from normparam.checkpoints.restating import restated
 from normparam.cli import adapter_configs, adapters, files
@@ -27,7 +26,6 @@ from normparam.cli.inputs import Input
 MAX_SHARD = 2 * 10**9
 _BATCH = 2**27
 _SPLITTABLE = ("model", "diffusion_pytorch_model")
-_CODES = re.compile(r"weight|qzeros|_blocks$")
 
 
 def _split(sizes: dict[str, int], limit: int, pattern: str = "{suffix}") -> dict[str, list[str]]:
@@ -76,13 +74,12 @@ class Blend:
     def _is_exact(self, name: str, value: Tensor) -> tuple[bool, bool]:
         """Whether a tensor cannot be blended, and whether the inputs must then agree in it."""
         like, last = self.sources[0].like, name.rpartition(".")[2]
-        if value.is_floating_point() and (value.itemsize == 1 or f"{name}.absmax" in like):
-            return True, True  # float8, or codes packed into floats, under a scale of their own
-        if last == "alpha" and self.factors:
+        # bitsandbytes may pack its codes into floats. An adapter's alpha is its scale.
+        packed, scale = f"{name}.absmax" in like, last == "alpha" and bool(self.factors)
+        if is_quantized(name, value) or packed or scale:
             return True, True
         if not is_blendable(value):
-            small = value.ndim > 1 and value.itemsize == 1 and value.dtype is not torch.bool
-            return True, "mask" not in last and (small or bool(_CODES.search(last)))
+            return True, False
         indices = like.get(f"{name[:-1]}h") if last == "s" else None
         return isinstance(indices, Tensor) and not is_blendable(indices), False  # a count sketch
 
@@ -116,7 +113,7 @@ class Blend:
             return
         if first.dtype == value.dtype and torch.equal(first, value):
             return
-        if vital or value.is_quantized or first.dtype.is_floating_point != is_blendable(value):
+        if vital or first.dtype.is_floating_point != is_blendable(value):
             what, fix = "is quantized, and", "Average the models from before quantizing."
             if name.endswith(".alpha"):
                 what, fix = "is a scale, and", "Convert the adapters to peft's folders."

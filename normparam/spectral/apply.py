@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
+from normparam._checks import check_rules
 from normparam._torch import rnn
 from normparam._torch.layer_class import base_class
 from normparam._torch.lists import lists_of, originals_of
@@ -80,20 +81,6 @@ def _matches(rule: Rule, candidate: _Candidate, including: bool) -> bool:
     return found and (not strict or candidate.name == "weight")
 
 
-def _rules(given: Rule | Iterable[Rule] | None, argument: str) -> list[Rule]:
-    if given is None:
-        return []
-    many = isinstance(given, Iterable) and not isinstance(given, str | type | nn.Module)
-    rules: list[Any] = list(given) if many else [given]  # type: ignore[arg-type]
-    for rule in rules:
-        if isinstance(rule, nn.Module) or not (isinstance(rule, str) or callable(rule)):
-            raise TypeError(
-                f"{argument} holds a {type(rule).__name__} object. Pass layer types, name "
-                "patterns, or functions of (name, layer)."
-            )
-    return rules
-
-
 def _no_match(problem: str, candidates: Sequence[_Candidate], model: nn.Module) -> ValueError:
     layers = {id(c.lineage[-1][1]): c.lineage[-1][1] for c in candidates}.values()
     kinds = collections.Counter(base_class(layer).__name__ for layer in layers or [model])
@@ -111,7 +98,8 @@ def _no_match(problem: str, candidates: Sequence[_Candidate], model: nn.Module) 
 
 def _select(model: nn.Module, include: Any, exclude: Any) -> list[_Candidate]:
     candidates = list(_candidates(model))
-    wanted, unwanted = _rules(include, "include"), _rules(exclude, "exclude")
+    wanted = check_rules("include", include, "layer") or []
+    unwanted = check_rules("exclude", exclude, "layer") or []
     paths = [path for path, _ in model.named_modules()]
     # A mistyped name among good ones would otherwise pass unnoticed.
     for rule in wanted:

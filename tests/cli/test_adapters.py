@@ -10,6 +10,8 @@ from commanding import refused, run
 from torch import nn
 from transformers import MixtralConfig, MixtralForCausalLM
 
+from normparam import soup
+
 pytestmark = pytest.mark.usefixtures("scratch")
 
 
@@ -154,3 +156,16 @@ def test_a_config_that_does_not_fit(change, message):
     path = Path("b/adapter_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change), "utf-8-sig")
     assert message in refused("average", "a", "b", "-o", "out")
+
+
+def test_a_soup_of_adapters_or_of_quantized_weights_is_told():
+    models = [peft.get_peft_model(base(), peft.LoraConfig(target_modules="q")) for _ in "ab"]
+    soup(models)
+    models[1].base_model.model.q.lora_A.default.weight.data.neg_()
+    with pytest.warns(UserWarning, match="one factor of an adapter"):
+        soup(models)
+    models = [nn.Linear(2, 2) for _ in "ab"]
+    for code, model in enumerate(models):
+        model.register_buffer("qweight", torch.full((2, 2), code, dtype=torch.int8))
+    with pytest.raises(ValueError, match="before quantizing"):
+        soup(models)
