@@ -129,11 +129,16 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
             return run(*args, **kw)
 
     def _save(
-        self, args: Any, save: Callable[..., None], output_dir: str | None = None, **kwargs: Any
+        self,
+        args: Any,
+        save: Callable[..., None],
+        output_dir: str | None = None,
+        *rest: Any,
+        **kwargs: Any,
     ) -> None:
         keeper = self._keeper
         with keeper.saving(self._evaluate_average):
-            save(output_dir, **kwargs)
+            save(output_dir, *rest, **kwargs)
         if output_dir is None or not kwargs.get("_internal_call") or args.save_only_model:
             return
         with keeper.saving(average=False):

@@ -85,10 +85,10 @@ def _split_container(state: State) -> dict[str, Callable[[], State]]:
 def _search(
     value: Any, place: Place, seen: dict[int, Place], aliases: dict[str, str]
 ) -> Iterator[tuple[str, _Candidate]]:
-    if not (items := children(value)):
-        return
     if id(value) in seen:
         aliases["/".join(place)] = "/".join(seen[id(value)])
+        return
+    if not (items := children(value)):
         return
     seen[id(value)] = place
     if {"state", "param_groups"} <= {key for key, _ in items}:
