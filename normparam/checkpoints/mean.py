@@ -64,7 +64,7 @@ def _blend(mean: Tensor, value: Tensor, share: float) -> bool:
     for old, new in pieces:
         new = new.to(old.dtype)
         blend = old.lerp(new, share)
-        if not blend.isfinite().all():
+        if not blend.sum().isfinite():  # one pass, where `isfinite` takes four
             same = old == new  # a mask's infinities are fine while they agree
             if not (same | blend.isfinite()).all():
                 return False
