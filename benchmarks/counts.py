@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,6 +41,7 @@ CASES = {
 
 def count_step(case: Case, wrap: Wrap, widths: tuple[int, ...] = WIDTHS) -> Count:
     """The third step of two forwards, a backward and SGD."""
+    gc.collect()  # a step looks in on any normalized model that is still alive
     torch.manual_seed(0)
     model = nn.Sequential()
     for sides in itertools.pairwise(widths):

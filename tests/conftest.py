@@ -1,8 +1,11 @@
 import os
+import weakref
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from normparam.spectral import triggers
 
 settings.register_profile(
     "seeded",
@@ -29,3 +32,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Forget earlier tests' models. Steps look in on those that live, and counts see that."""
+    monkeypatch.setattr(triggers, "_watched", weakref.WeakKeyDictionary())

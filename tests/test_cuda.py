@@ -24,6 +24,7 @@ from normparam import ConvSpectralNorm, ModelAverage, advance, fold, schedules
 
 pytestmark = [
     pytest.mark.cuda,
+    pytest.mark.usefixtures("alone"),
     pytest.mark.filterwarnings("ignore:.*(cuBLAS|prototype feature|TensorFloat32)"),
 ]
 

@@ -20,6 +20,8 @@ from benchmarks.counting import Count
 from normparam import SN, ModelAverage, ScaledLR, advance, audit, checkpoints, fold, norms
 from normparam.linalg import batched
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 
 class Holder(nn.Module):
     def __init__(self, weight):

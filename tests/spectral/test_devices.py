@@ -31,6 +31,8 @@ from normparam import ConvSpectralNorm, advance, apply_spectral_norm
 from normparam.checkpoints import fold_state_dict, to_torch_layout
 from normparam.linalg import batched
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 
 @pytest.mark.parametrize(
     ("case", "kernels", "traffic"),

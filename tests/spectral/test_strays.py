@@ -1,7 +1,6 @@
 """Weights that no optimizer or backward pass moves are followed, or the user is told."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -26,6 +25,8 @@ from torch_ema import ExponentialMovingAverage
 
 from benchmarks.counting import Count
 from normparam import advance
+
+pytestmark = pytest.mark.usefixtures("alone")
 
 
 def applied_worst(model):
@@ -114,7 +115,6 @@ def test_eval_changes_nothing_in_a_model_that_an_optimizer_trains():
 
 @pytest.mark.parametrize("used", [False, True])
 def test_a_model_that_nobody_changes_adds_little(used):
-    gc.collect()  # the models of earlier tests would be watched too
     model = mlp(100)
     optimizer = train(model, 2)
     with Count() as alone:

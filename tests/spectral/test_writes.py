@@ -14,6 +14,8 @@ from torch.nn.utils.parametrize import register_parametrization
 from benchmarks.counting import Count
 from normparam import ScaledLR, apply_spectral_norm, raw_weights, remove_spectral_norm
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 
 def by_gates(layer, name):
     for gate in getattr(layer, name).data.chunk(2):
