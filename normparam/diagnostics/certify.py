@@ -95,7 +95,7 @@ def _fit(
     dim = found.spec.single.dim
 
     def proved() -> float:
-        return max(proved_norm(block, dim, use) for use in uses)
+        return max(proved_norm(block, dim, use, patient=True) for use in uses)
 
     def reached() -> float:
         return max(gain_found(block, dim, use) for use in uses)

@@ -14,8 +14,8 @@ from normparam.linalg.matrix import as_matrix, on_host, peak_of, probes
 from normparam.linalg.proofs import exceeds
 from normparam.linalg.spec import NormSpec
 
-# A convolution with so few inputs or outputs is written out as a matrix: always, or when its
-# frequency response is loose.
+# A convolution with so few inputs or outputs is written out as a matrix: always, or for a patient
+# caller when its frequency response is loose. That can take minutes.
 _ALWAYS, _AT_MOST, _LOOSE = 1024, 8192, 0.92
 
 
@@ -39,14 +39,16 @@ def gain_found(weight: Tensor, dim: int, conv: Geometry | None) -> float:
     return float(image.norm() * unit)
 
 
-def _convolution(kernel: Tensor, conv: Geometry) -> float:
+def _convolution(kernel: Tensor, conv: Geometry, patient: bool) -> float:
     bound = float(NormSpec(certified=True, conv=conv).sigma(kernel, None))
     if not all(axis.size for axis in conv.axes):
         return bound
     operator, inputs = Convolution(kernel, conv), math.prod(input_shape(kernel, conv))
     outputs = operator.forward(kernel.new_zeros(1, inputs)).numel()
     size = min(inputs, outputs)
-    if size > _AT_MOST or (size > _ALWAYS and gain_found(kernel, 0, conv) > _LOOSE * bound):
+    if size > _ALWAYS and (
+        not patient or size > _AT_MOST or gain_found(kernel, 0, conv) > _LOOSE * bound
+    ):
         return bound
 
     def squared(own: Convolution, rows: Tensor) -> Tensor:
@@ -60,7 +62,7 @@ def _convolution(kernel: Tensor, conv: Geometry) -> float:
     return min(bound, _by_cholesky(gram, (kernel.numel() + 64) * 2.0**-49 * float(sums.max())))
 
 
-def proved_norm(weight: Tensor, dim: int, conv: Geometry | None) -> float:
+def proved_norm(weight: Tensor, dim: int, conv: Geometry | None, patient: bool = False) -> float:
     """An upper bound on the norm of the weight exactly as it is stored; NaN if it is not finite."""
     weight = on_host(weight)
     if not weight.isfinite().all():
@@ -69,7 +71,7 @@ def proved_norm(weight: Tensor, dim: int, conv: Geometry | None) -> float:
         return 0.0
     unit = 2.0 ** math.frexp(float(peak_of(weight)))[1]  # dividing by it is exact
     if conv is not None:
-        return unit * _convolution(weight / unit, conv)
+        return unit * _convolution(weight / unit, conv, patient)
     matrix = as_matrix(weight / unit, dim)
     error = (matrix.shape[1] + 8) * 2.0**-50 * float(matrix.norm()) ** 2
     return unit * _by_cholesky(matrix @ matrix.mH, error)

@@ -106,6 +106,11 @@ def test_a_large_convolution_is_tight_or_says_so():
                 certify(normed(conv), x)
 
 
+def test_a_loose_response_on_a_larger_input_is_written_out():
+    conv = nn.Conv1d(1, 1, 3, padding=1, padding_mode="reflect")
+    assert 0.999 <= operator_norm(certify(normed(conv), torch.ones(1, 1100)), [1100]) <= 1
+
+
 class Padded(nn.Conv1d):
     def forward(self, x):
         return super().forward(x.repeat(1, 2))
