@@ -15,7 +15,6 @@ import transformers
 from test_docs import ROOT, python
 
 from benchmarks import gpu_check, situations
-from benchmarks.__main__ import SECTIONS
 from benchmarks.__main__ import main as bench
 from benchmarks.workloads import WRAPS
 
@@ -82,7 +81,7 @@ def test_our_column_of_the_situations_table(name):
 @pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.count("###") >= len(SECTIONS)
+    assert capsys.readouterr().out.count("###") == 25
     assert (tmp_path / "accuracy.png").exists()
 
 

@@ -3,12 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinds import build, images
-from oracles import assert_same, sigma, snapshot
+from oracles import assert_same, operator_norm, sigma, snapshot
 from torch import nn
 from torch.nn import functional as F
 
 from normparam import lipschitz_bound
-from normparam.diagnostics.lipschitz.bound import empirical_bound
 
 SHAPE = (1, 2, 4, 4)
 
@@ -169,7 +168,9 @@ def test_a_certified_network_is_bounded_by_one_and_left_untouched():
     model = build("conv certified")
     model[3].parametrizations.weight.original.data.mul_(3)
     before = snapshot(model)
-    assert empirical_bound(model, images(0)) < lipschitz_bound(model, images(0)) < 1 + 1e-5
+    bound = lipschitz_bound(model, images(0))
+    assert bound < 1 + 1e-5
+    assert bound == pytest.approx(operator_norm(model[0], (5, 5)) * sigma(model[3].weight), 1e-5)
     assert_same(snapshot(model), before)
     assert model.training
 
