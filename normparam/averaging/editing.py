@@ -71,8 +71,7 @@ def _edited(
             else:  # an entry that was left alone keeps the precision that the model lacks
                 own = tracker.value(record, index, cast=False)
                 changes[record] = torch.where(changed.to(own.device), new.to(own), own)
-    checked = [value for record, value in changes.items() if record.guarded]
-    if guard.on_any_rank(guard.not_finite(checked, torch.device("cpu")), tracker.inventory):
+    if not guard.are_finite(changes, tracker.inventory):
         raise ValueError("The edited model is not finite, and was not kept. Check the routine.")
     if ignored:
         warnings.warn(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,9 @@ from normparam._torch.lists import lists_of
 from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging.sources import Inventory, Source
 from normparam.checkpoints.mean import is_blendable
+
+if TYPE_CHECKING:
+    from normparam.averaging.records import Record
 
 
 def _extremes(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -47,6 +50,12 @@ def on_any_rank(flags: Tensor, inventory: Inventory) -> Tensor:
         for group in mesh.get_all_groups():
             dist.all_reduce(flags, dist.ReduceOp.MAX, group=group)
     return flags.to(device)
+
+
+def are_finite(changes: Mapping[Record, Tensor], inventory: Inventory) -> bool:
+    """Whether the new values of guarded records are finite on every rank. Waits for the device."""
+    checked = [value for record, value in changes.items() if record.guarded]
+    return not on_any_rank(not_finite(checked, torch.device("cpu")), inventory)
 
 
 def _is_finite(source: Source) -> bool:

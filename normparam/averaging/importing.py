@@ -120,8 +120,7 @@ def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Record, Tensor]
             )
     if given:
         raise ValueError(f"The average has an extra {next(iter(given))}. {fix}")
-    checked = [value for record, value in changes.items() if record.guarded]
-    if guard.on_any_rank(guard.not_finite(checked, torch.device("cpu")), tracker.inventory):
+    if not guard.are_finite(changes, tracker.inventory):
         raise ValueError("The average is not finite. Load an earlier checkpoint.")
     return changes
 

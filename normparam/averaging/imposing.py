@@ -24,7 +24,7 @@ from normparam.spectral.raw import Constant, Passthrough
 
 
 def _members(source: Source) -> list[nn.Module]:
-    plist = lists_of(source.layer).get(source.attribute) if source.table is None else None
+    plist = source.plist()
     return [] if plist is None else members_of(plist)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import lists_of, lone_member, members_of
 from normparam._torch.modules import (
@@ -56,6 +57,10 @@ class Source:
             return self.attribute in derived_names(self.layer)
         return self.table.get(self.attribute) is not None
 
+    def plist(self) -> ParametrizationList | None:
+        """The parametrizations that derive it, if any do."""
+        return lists_of(self.layer).get(self.attribute) if self.table is None else None
+
     def raws(self) -> list[Tensor]:
         """The live tensor, or those that it is derived from."""
         if self.table is None:
@@ -67,7 +72,7 @@ class Source:
 
     def shaped(self) -> Tensor:
         """A tensor with the value's shape and placement, at no cost where there is one."""
-        plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
+        plist = self.plist()
         reshapes = plist is not None and plist.unsafe and not is_sharded(self.raw())
         return self.value() if reshapes or len(self.raws()) > 1 else self.raw()
 
@@ -77,7 +82,7 @@ class Source:
 
     def norm(self) -> Norm | None:
         """The spectral norm, if the value is just the raw tensor times its `factor`."""
-        plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
+        plist = self.plist()
         member = None if plist is None else lone_member(plist)
         if not isinstance(member, Norm) or type(member).forward is not Norm.forward:
             return None
@@ -85,7 +90,7 @@ class Source:
 
     def mask(self) -> Tensor | None:
         """The mask of `torch.ao.pruning`'s parametrization, if that comes last."""
-        plist = lists_of(self.layer).get(self.attribute) if self.table is None else None
+        plist = self.plist()
         last: Any = None if plist is None else members_of(plist)[-1]
         return last.mask if type(last).__name__ == "FakeSparsity" else None
 

@@ -142,19 +142,12 @@ def copy_to_model(tracker: Tracker, index: int) -> None:
 
 
 @contextlib.contextmanager
-def borrowed(tracker: Tracker) -> Iterator[None]:
-    """The live model may be overwritten in any way inside the block, and is restored after it."""
+def as_live(tracker: Tracker, index: int) -> Iterator[None]:
+    """Inside the block the live model's own state dict gives one average's outputs."""
     tracker.require_free()
     tracker.follow()
     parameters = [p for record in tracker.stored for p in imposing.parameters_behind(record.source)]
     with tracker.blocking("averaged_state_dict()"), preserved(tracker, parameters):
-        yield
-
-
-@contextlib.contextmanager
-def as_live(tracker: Tracker, index: int) -> Iterator[None]:
-    """Inside the block the live model's own state dict gives one average's outputs."""
-    with borrowed(tracker):
         if changed := make_live(tracker, index, retarget=True):
             raise ValueError(
                 f"{changed[0]} cannot take its average in the live layout, because its "

@@ -176,11 +176,12 @@ class Blend:
         limit = min(first.size, MAX_SHARD) if splits else sum(sizes.values()) + 1
         shards = _split(sizes, limit, pattern) or {pattern.format(suffix=""): []}
         weight_map, total, waiting = dict[str, str](), 0, self.factors
+        header = self._header()
         for file, names in shards.items():
             state, waiting = dict(waiting), {}
             for batch in _split({name: sizes[name] for name in names}, _BATCH).values():
                 state |= self._in_layout(batch)
-            files.save(state, folder / file, self._header())
+            files.save(state, folder / file, header)
             weight_map |= dict.fromkeys(state, file)
             total += _size(state, [list(state)])
             done(place.folder / file)
