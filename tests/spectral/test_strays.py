@@ -132,9 +132,9 @@ def test_a_model_that_nobody_changes_adds_little(used):
 
 @pytest.mark.parametrize("converge", [False, True])
 def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge):
-    base = mlp(80).to("meta")
-    params, buffers = stack_module_state([mlp(80, seed) for seed in range(2)])
-    optimizer = torch.optim.Adam(params.values(), 3e-3)
+    base = mlp(160).to("meta")
+    params, buffers = stack_module_state([mlp(160, seed) for seed in range(2)])
+    optimizer = torch.optim.Adam(params.values(), 3e-2)
 
     def steps(count, after):
         for step in range(count):
@@ -146,7 +146,7 @@ def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge)
             after()
 
     def worst_outside():
-        model, found = mlp(80), []
+        model, found = mlp(160), []
         for at in range(2):
             model.load_state_dict(
                 {
@@ -160,7 +160,7 @@ def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge)
     with pytest.warns(UserWarning, match=r"weight runs on tensors.*tensors=those") as caught:
         steps(150, lambda: None)
     assert [str(each.message)[:8] for each in caught] == ["0.weight"]
-    assert worst_outside() > 1.02
+    assert worst_outside() > 1.05
     steps(5, lambda: advance(base, tensors={**params, **buffers}, converge=converge))
     assert worst_outside() < 1.002
 
