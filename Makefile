@@ -6,13 +6,28 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-peers lint bench gpu-check FORCE
+# The two ends of what pyproject.toml admits: a Python for uv to find or fetch, and a resolution.
+PYTHON_oldest ?= 3.10
+PYTHON_newest ?= 3.14
+RESOLUTION_oldest := lowest-direct
+RESOLUTION_newest := highest
+UV := $(VENV)-uv/bin/uv
+
+.PHONY: demo test test-versions test-oldest test-newest test-peers lint bench gpu-check FORCE
 
 demo: $(VENV)/.extra-examples
 	$(BIN)/python examples/sngan.py $(ARGS)
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: $(UV)
+	test -x $(VENV)-$*/bin/python || $(UV) venv --quiet --python $(PYTHON_$*) $(VENV)-$*
+	$(UV) pip install --quiet --python $(VENV)-$* --upgrade --resolution $(RESOLUTION_$*) \
+		--editable ".[dev]"
+	$(VENV)-$*/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-peers: $(VENV)/.extra-dev $(VENV)/.extra-peers
 	$(BIN)/python -m pytest tests/peers $(ARGS)
@@ -37,3 +52,7 @@ $(VENV)/.torch: FORCE
 $(VENV)/.extra-%: $(VENV)/.torch pyproject.toml
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
+
+$(UV):
+	$(PYTHON) -m venv $(VENV)-uv
+	$(VENV)-uv/bin/python -m pip install --quiet uv
