@@ -55,7 +55,7 @@ def plain(thing: Any) -> Any:
     return thing.plain if type(thing) is Handle else thing
 
 
-class _Related(torch._C._TensorMeta):
+class _Related(type(Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         # `torch.testing` compares two tensors only if one is an instance of the other's type.
         return type(instance) in (cls, nn.Parameter)
@@ -144,7 +144,7 @@ def _rewrapped(handles: list[Handle], name: str, value: Any) -> Any:
         return value
     if torch._C._has_storage(value):
         for handle in handles:
-            if value.untyped_storage()._cdata == handle.listener.memory.untyped_storage()._cdata:
+            if value.untyped_storage() is handle.listener.memory.untyped_storage():
                 return handle if value is handle.plain else Handle(value, handle.listener)
     if not (name.startswith("new") or name.endswith("_like")):
         for handle in handles:

@@ -21,7 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PLAIN = (Tensor, nn.Parameter)
 _transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_tracing = torch._C._is_tracing
+# torch 2.9's compiler takes the public `is_exporting()` to be always true. 2.16 has no flag.
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _batched = torch._C._functorch.is_legacy_batchedtensor
 _captured: list[object] = []
 
@@ -34,7 +35,7 @@ def _is_observed() -> bool:
 
     Someone else's dispatch mode does not count: a profiler must see the code that normally runs.
     """
-    if torch.compiler.is_compiling() or _transforming() or _tracing():
+    if torch.compiler.is_compiling() or _transforming() or torch.jit.is_tracing():
         return True
     if _dispatch_modes():
         modes = _get_current_dispatch_mode_stack()
@@ -84,7 +85,9 @@ def version_of(tensor: Tensor) -> int:
 
 def is_optimizing() -> bool:
     """Whether `torch.compile` is tracing, and not for an export."""
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    return not (torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting())
 
 
 def is_known_smaller(size: int, other: int) -> bool:

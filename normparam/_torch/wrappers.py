@@ -97,7 +97,10 @@ def whole(tensor: Tensor) -> Tensor:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of the tensor, sharing its memory."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
 
 
 def sharded_like(full: Tensor, like: Tensor) -> Tensor:
