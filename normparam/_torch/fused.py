@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+SKIPS_ON_FLAG = {"cpu", "cuda"}
+"""The devices that `lerp_unless` serves. MPS's kernel refuses the flag before torch 2.13."""
+
 
 def lengths(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     """Each tensor's vector norm, as a scalar of `dtype`."""

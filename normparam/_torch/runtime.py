@@ -24,13 +24,12 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 # torch 2.9's compiler takes the public `is_exporting()` to be always true. 2.16 has no flag.
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _batched = torch._C._functorch.is_legacy_batchedtensor
-_captured: list[object] = []
 
 foreach_copy_ = torch._foreach_copy_
 map_leaves = tree_map
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
     """Whether one of torch's compilers, tracers or transforms is looking on.
 
     Someone else's dispatch mode does not count: a profiler must see the code that normally runs.
@@ -46,31 +45,12 @@ def _is_observed() -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether `tensor` is ordinary data, on which operations simply run."""
-    return not _is_observed() and type(tensor) in _PLAIN and not _batched(tensor)
+    return not is_observed() and type(tensor) in _PLAIN and not _batched(tensor)
 
 
 def is_capturing() -> bool:
     """Whether a CUDA graph is being recorded."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def constants(make: F) -> F:
-    """Cache a function that makes constant tensors, except where they would be traced."""
-    # A tensor made in inference mode could never take part in a backward pass.
-    cache = functools.lru_cache(maxsize=256)(torch.inference_mode(False)(make))
-
-    def function(*args: Any) -> Any:
-        if _is_observed():
-            return make(*args)
-        if not is_capturing():
-            return cache(*args)
-        misses = cache.cache_info().misses
-        _captured.append(cache(*args))  # the CUDA graph holds its address for good
-        if cache.cache_info().misses > misses:
-            cache.cache_clear()  # it has no values until the graph is replayed
-        return _captured[-1]
-
-    return cast(F, functools.wraps(make)(function))
 
 
 def rows_of_length(rows: Tensor, length: Tensor) -> Tensor:

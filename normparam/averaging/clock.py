@@ -84,7 +84,7 @@ class HostClock:
         """Count an update, unless the step was skipped for `overflow` or a weight is `bad`."""
         before, due = self.read(), self.is_due(options)
         count = before.updates + 1
-        shares = [1 - kept for kept in before.kept(options, count)] if due else []
+        shares = [1.0 - kept for kept in before.kept(options, count)] if due else []
         blended = count if due else before.blended
         self._clock = before._replace(updates=count, blended=blended, started=1)
         flags = {k: flag for k, flag in (("overflow", overflow), ("bad", bad)) if flag is not None}

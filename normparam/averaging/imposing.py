@@ -123,7 +123,7 @@ def cancel_norms(source: Source, retarget: bool) -> None:
         matrix = flatten(weight, dim).to(working_dtype(weight.dtype))
         v.data.copy_(nn.functional.normalize(matrix.mH.mv(u.to(matrix)), dim=0))
         image = matrix.mv(v.to(matrix))
-        u.data.copy_(image / image.vdot(image))
+        u.data.copy_(image / image.conj().dot(image))
 
 
 def impose_in_place(source: Source, value: Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._torch.fused import lerp_unless
+from normparam._torch.fused import SKIPS_ON_FLAG, lerp_unless
 from normparam._torch.runtime import foreach_copy_
 from normparam.averaging.clock import Tick
 from normparam.averaging.records import Record
@@ -198,10 +198,11 @@ class _Batch:
             for row, value in zip(rows, values, strict=True):
                 for pieces in zip(row.split(_PIECE), value.split(_PIECE), strict=True):
                     self._store(pieces[0], lerp_stochastically(*pieces, share, number))
-        elif not isinstance(share, Tensor) and share >= 0.5:
-            # From the nearer end, so that a share of 1 is an exact copy.
+        elif device.type not in SKIPS_ON_FLAG or (isinstance(share, float) and share >= 0.5):
+            # `lerp` starts from the nearer end, so that a share of 1 is an exact copy.
+            whole = isinstance(share, float) and share == 1
             for row, value in zip(rows, values, strict=True):
-                self._store(row, value if share == 1 else row.lerp(value, share))
+                self._store(row, value if whole else row.lerp(value, share))
         else:
             if rows[0].is_complex():
                 rows, values = ([torch.view_as_real(t) for t in each] for each in (rows, values))

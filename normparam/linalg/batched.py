@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import constants
+from normparam.linalg.constants import constants
 from normparam.linalg.matrix import (
     Operator,
     Rescaled,
@@ -58,13 +58,20 @@ class Job(NamedTuple):
 @constants
 def _fixed(
     count: int, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For blocks of these sizes: their noise, their fingerprints' probes, and their places."""
+) -> tuple[Tensor, Tensor]:
+    """For blocks of these sizes: their noise, and their fingerprints' probes."""
     width = max(sizes)
     rows = padded([probes(count, size, dtype, device) for size in sizes], width).contiguous()
-    places = torch.arange(rows.numel(), device=device).view(rows.shape)
-    kept = torch.cat([block.flatten() for block in cropped(places, sizes)])
-    return rows * noise_levels(count, dtype, device), rows[:, :1], kept
+    return rows * noise_levels(count, dtype, device), rows[:, :1].clone()
+
+
+@constants
+def _unpadded(count: int, sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """The places, in a padded batch of blocks of these sizes, that are not padding."""
+    places = torch.arange(len(sizes) * count * max(sizes), device=device).view(
+        -1, count, max(sizes)
+    )
+    return torch.cat([block.flatten() for block in cropped(places, sizes)])
 
 
 def _form(job: Job) -> tuple[int, ...]:
@@ -79,19 +86,21 @@ def _products(jobs: Sequence[Job], sizes: Sequence[int]) -> Separate | Stacked:
     return Separate(operators if first.moderate else [Rescaled(operators[0])], sizes)
 
 
-def _step(jobs: Sequence[Job]) -> list[State]:
+def _step(jobs: Sequence[Job], trained: bool) -> list[State]:
     """`next_states` for one group."""
     olds = [job.state for job in jobs]
     count, sizes = olds[0].vectors.shape[0], tuple([old.vectors.shape[1] for old in olds])
     width, products = max(sizes), _products(jobs, sizes)
     before = padded([old.vectors for old in olds], width)
-    noise, probe, kept = _fixed(count, sizes, before.dtype, before.device)
+    noise, probe = _fixed(count, sizes, before.dtype, before.device)
     vectors = before.nan_to_num(0.0, 0.0, 0.0)
     if is_small(count, width):
-        grams, marks = products.grams_and_marks(probe)
-        vectors = solve(grams, vectors, noise)
+        vectors, marks = solve(products.grams(probe), vectors, noise), products.marks(probe)
     else:
-        image, marks = products.times_and_marks(vectors, probe)
+        if trained:
+            image, marks = products.times_and_marks(vectors, probe)
+        else:
+            image, marks = products.times(vectors), products.marks(probe)
         vectors = iterate(products.times, vectors, image, noise)
         for _ in range(jobs[0].iterations - 1):
             vectors = iterate(products.times, vectors, products.times(vectors), noise)
@@ -101,6 +110,7 @@ def _step(jobs: Sequence[Job]) -> list[State]:
     vectors = torch.where(moved[..., None], vectors, before).contiguous()
     blocks: Sequence[Tensor] = vectors.unbind()
     if min(sizes) < width:  # gathered, because storing strided views takes a kernel for each
+        kept = _unpadded(count, sizes, before.device)
         pieces = vectors.flatten().index_select(0, kept).split([count * size for size in sizes])
         blocks = [piece.view(count, -1) for piece in pieces]
     corrections = torch.stack([old.correction for old in olds]).masked_fill(moved, 1.0)
@@ -144,16 +154,17 @@ def _beside_weight(job: Job) -> Job:
     return job._replace(state=state)
 
 
-def next_states(jobs: Sequence[Job]) -> list[State]:
+def next_states(jobs: Sequence[Job], trained: bool = False) -> list[State]:
     """Each job's state after its iterations, on its weight's device.
 
     Where the weight has not moved since the last step, or is not finite, the values are unchanged.
+    For weights that have just been `trained`, rounding may pass for a move, which saves a product.
     """
     parts = [part for job in jobs for part in job.split()]
     states = [part.state for part in parts]
     for group in _groups(parts):
         with no_autocast(parts[group[0]].weight.device):
-            stepped = _step([_beside_weight(parts[index]) for index in group])
+            stepped = _step([_beside_weight(parts[index]) for index in group], trained)
         for index, state in zip(group, stepped, strict=True):
             states[index] = state
     return [State.joined(own) for own in _by_job(states, jobs)]

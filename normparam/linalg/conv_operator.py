@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normparam.linalg.conv_geometry import Geometry, sources
+from normparam.linalg.constants import constants
+from normparam.linalg.conv_geometry import Axis, Geometry, sources
 from normparam.linalg.estimate import Sigma, direction, longer
 from normparam.linalg.matrix import peak_of, probes, working_dtype
 
@@ -20,6 +21,17 @@ def input_shape(kernel: Tensor, geometry: Geometry) -> tuple[int, ...]:
     """One input's shape: channels, then space."""
     channels = kernel.shape[0] if geometry.transposed else kernel.shape[1] * geometry.groups
     return (channels, *[axis.size for axis in geometry.axes])
+
+
+@constants
+def _copied(axis: Axis, mode: str, device: torch.device) -> Tensor:
+    return torch.tensor(sources(axis, mode, axis.size), device=device)
+
+
+def _split(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The leading eight bits of each entry, and the rest."""
+    high = tensor.bfloat16().to(tensor.dtype).nan_to_num(0.0, 0.0, 0.0)
+    return high, tensor - high
 
 
 class Convolution:
@@ -47,11 +59,6 @@ class Convolution:
             for margin in (axis.before, axis.after - axis.output_padding)
         ]
 
-    def _copied(self, index: int) -> Tensor:
-        axis = self.geometry.axes[index]
-        places = sources(axis, self.geometry.mode, axis.size)
-        return torch.tensor(places, device=self.kernel.device)
-
     def forward(self, block: Tensor) -> Tensor:
         geometry = self.geometry
         images = block.reshape(-1, *input_shape(self.kernel, geometry))
@@ -59,6 +66,12 @@ class Convolution:
             return functional.pad(self._slide(images, True), self._margins(-1)).flatten(1)
         mode = "constant" if geometry.mode == "zeros" else geometry.mode
         return self._slide(functional.pad(images, self._margins(1), mode), False).flatten(1)
+
+    def image(self, row: Tensor) -> Tensor:
+        # cuDNN takes TF32 by default. It cannot round a bfloat16, and what is left over is small.
+        rows, kernels = torch.cat(_split(row)), _split(self.kernel)
+        first, second = (Convolution(each, self.geometry).forward(rows) for each in kernels)
+        return (first + second).sum(0, keepdim=True)
 
     def back(self, block: Tensor) -> Tensor:
         geometry, axes = self.geometry, self.geometry.axes
@@ -78,7 +91,7 @@ class Convolution:
             return functional.pad(images, self._margins(-1)).flatten(1)
         for index, axis in enumerate(axes):
             zeros = torch.zeros_like(images.narrow(2 + index, 0, axis.size))
-            images = zeros.index_add(2 + index, self._copied(index), images)
+            images = zeros.index_add(2 + index, _copied(axis, geometry.mode, images.device), images)
         return images.flatten(1)
 
     def peak(self) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import threshold
 
 from normparam._torch.fused import lengths
-from normparam._torch.runtime import constants
+from normparam.linalg.constants import constants
 from normparam.linalg.matrix import as_matrix, peak_of, real_dtype
 
 NULL = 1e-18
@@ -50,7 +50,7 @@ def longer(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     flat = [
         (x.mT if x.ndim == 2 and not x.is_contiguous() else x).reshape(-1) for x in (first, second)
     ]
-    square, index = torch.stack([x.vdot(x).real for x in flat]).max(0, keepdim=True)
+    square, index = torch.stack([x.conj().dot(x).real for x in flat]).max(0, keepdim=True)
     return threshold(square, NULL**2, 1.0).sqrt() * (square > NULL**2), index
 
 

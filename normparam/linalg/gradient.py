@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import constants, direct_apply, is_eager, rows_of_length
+from normparam._torch.runtime import direct_apply, is_eager, rows_of_length
+from normparam.linalg.constants import constants
 from normparam.linalg.estimate import NULL, longer
 from normparam.linalg.matrix import as_matrix, no_autocast, times, unflatten, working_matrix
 

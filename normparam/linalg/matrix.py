@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import constants, is_eager
+from normparam._torch.runtime import is_eager
+from normparam.linalg.constants import constants
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -142,6 +143,9 @@ class Operator(Protocol):
     def forward(self, block: Tensor) -> Tensor:
         """`block @ A`."""
 
+    def image(self, row: Tensor) -> Tensor:
+        """`forward` of one row, at full precision even where products run in TF32."""
+
     def back(self, block: Tensor) -> Tensor:
         """`block @ A^H`."""
 
@@ -157,6 +161,9 @@ class Dense:
 
     def forward(self, block: Tensor) -> Tensor:
         return block.mm(self.matrix)
+
+    def image(self, row: Tensor) -> Tensor:
+        return self.matrix.mT.mv(row[0])[None]
 
     def back(self, block: Tensor) -> Tensor:
         return torch.nn.functional.linear(block, self.matrix.conj())
@@ -174,6 +181,9 @@ class Rescaled:
 
     def forward(self, block: Tensor) -> Tensor:
         return self.operator.forward(block * self.half) * self.half
+
+    def image(self, row: Tensor) -> Tensor:
+        return self.operator.image(row * self.half) * self.half
 
     def back(self, block: Tensor) -> Tensor:
         return self.operator.back(block * self.half) * self.half

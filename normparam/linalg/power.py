@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import constants
+from normparam.linalg.constants import constants
 
 Gram = Callable[[Tensor], Tensor]
 """Each block of rows in a batch, times its own `A A^H`."""
@@ -39,8 +39,9 @@ def noise_levels(count: int, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 @constants
-def _signs(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return 1 - 2 * identity(count, 1, dtype, device)
+def _flip(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The matrix that negates a block's first row."""
+    return identity(count, count, dtype, device) * (1 - 2 * identity(count, 1, dtype, device))
 
 
 @constants
@@ -73,26 +74,27 @@ def _top_vector(gram: Tensor, start: Tensor, squarings: int) -> Tensor:
 
 
 def _led_by(leader: Tensor, block: Tensor, count: int) -> Tensor:
-    """The first `count` rows of `block`, after a reflection that makes `leader @ block` the first.
+    """The first `count` rows of `block`, after a reflection that puts `-leader @ block` first.
 
     `leader` is a unit row, whose first entry must not be negative.
     """
     axis = leader + identity(1, leader.shape[-1], leader.dtype, leader.device)
     share = axis[..., :count].mH / axis[..., :1].conj()
-    reflected = torch.addcmul(block[..., :count, :], share, axis @ block, value=-1)
-    return reflected * _signs(count, block.dtype, block.device)
+    return torch.addcmul(block[..., :count, :], share, axis @ block, value=-1)
 
 
-def _orthonormal(rows: Tensor) -> Tensor:
-    """Gram-Schmidt on rows of about unit length, by two Cholesky factorizations.
+def _orthonormal(rows: Tensor, signs: Tensor) -> Tensor:
+    """`signs` times Gram-Schmidt on rows of about unit length, by two Cholesky factorizations.
 
-    QR would loop over the batch on CUDA. The shift keeps a block of low rank from failing.
+    QR would loop over the batch on CUDA. So would a triangular solve over half a million columns
+    (pytorch issue 187717), so the small factor is inverted instead. The shift keeps a block of low
+    rank from failing.
     """
     count = rows.shape[-2]
     eye, eps = identity(count, count, rows.dtype, rows.device), torch.finfo(rows.dtype).eps
-    for shift in (8 * count * eps, eps):
+    for shift, start in ((8 * count * eps, eye), (eps, signs)):
         factor = torch.linalg.cholesky_ex(torch.baddbmm(eye, rows, rows.mH, beta=shift)).L
-        rows = torch.linalg.solve_triangular(factor, rows, upper=False)
+        rows = torch.linalg.solve_triangular(factor, start, upper=False, left=False).bmm(rows)
     return rows
 
 
@@ -104,7 +106,8 @@ def solve(gram: Tensor, vectors: Tensor, noise: Tensor) -> Tensor:
     leader = _top_vector(gram, torch.add(vectors[..., :1, :], noise[..., :1, :], alpha=10), 15)
     # The leader keeps its sign, which keeps it meaningful when a third-party EMA averages it.
     phase = torch.where(leader[..., :1] == 0, 1.0, leader[..., :1].sgn())
-    return phase * _led_by(leader / phase, identity(size, size, gram.dtype, gram.device), count)
+    rows = _led_by(leader / phase, identity(size, size, gram.dtype, gram.device), count)
+    return phase * (_flip(count, gram.dtype, gram.device) @ rows)
 
 
 def iterate(times: Gram, vectors: Tensor, image: Tensor, noise: Tensor) -> Tensor:
@@ -120,7 +123,8 @@ def iterate(times: Gram, vectors: Tensor, image: Tensor, noise: Tensor) -> Tenso
     edge = projected.diagonal(dim1=-2, dim2=-1).real.amin(-1)[..., None, None]
     image = torch.addcmul(image, edge, vectors, value=-_ROOTS[0])
     image = torch.addcmul(times(image) / scale, edge, image, value=-_ROOTS[1])
+    signs = identity(count, count, image.dtype, image.device)
     if count > 1:
         ritz = _top_vector(projected, _start(count, image.dtype, image.device), 9)
-        image = _led_by(ritz, image, count)
-    return _orthonormal(torch.addcdiv(noise, image, _norm(image, 2, -1).clamp_min(tiny)))
+        image, signs = _led_by(ritz, image, count), _flip(count, image.dtype, image.device)
+    return _orthonormal(torch.addcdiv(noise, image, _norm(image, 2, -1).clamp_min(tiny)), signs)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import constants
+from normparam.linalg.constants import constants
 from normparam.linalg.matrix import Dense, Operator
 from normparam.linalg.power import identity
 from normparam.linalg.state import in_units, summary
@@ -49,25 +49,27 @@ class Separate:
         pairs = zip(self.operators, halves, strict=True)
         return padded([operator.back(half) for operator, half in pairs], max(self.sizes))
 
-    def _marks(self, images: Sequence[Tensor]) -> Tensor:
+    def _marks(self, images: Sequence[Tensor], exact: bool) -> Tensor:
         lengths = tuple([image.shape[1] for image in images])
-        return in_units(summary(padded(images, max(lengths))[:, 0], lengths), self.operators[0])
+        marks = summary(padded(images, max(lengths))[:, 0], lengths, exact)
+        return in_units(marks, self.operators[0])
 
     def marks(self, probe: Tensor) -> Tensor:
         """The fingerprints."""
-        return self._marks(self._forward(probe))
+        pairs = zip(self.operators, cropped(probe, self.sizes), strict=True)
+        return self._marks([operator.image(row) for operator, row in pairs], exact=True)
 
     def times(self, batch: Tensor) -> Tensor:
         """Each block times its `A A^H`."""
         return self._back(self._forward(batch))
 
     def times_and_marks(self, batch: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, and the fingerprints, whose probe rides along as one more row."""
+        """The same, and fingerprints that TF32 may round: their probe is just one more row."""
         halves = self._forward(torch.cat([batch, probe], 1))
-        return self._back([h[:-1] for h in halves]), self._marks([h[-1:] for h in halves])
+        return self._back([h[:-1] for h in halves]), self._marks([h[-1:] for h in halves], False)
 
-    def grams_and_marks(self, probe: Tensor) -> tuple[Tensor, Tensor]:
-        """Each whole `A A^H`, and the fingerprints."""
+    def grams(self, probe: Tensor) -> Tensor:
+        """Each whole `A A^H`, in the dtype and on the device of `probe`."""
         grams, width = [], max(self.sizes)
         for operator, size in zip(self.operators, self.sizes, strict=True):
             if isinstance(operator, Dense):
@@ -76,7 +78,7 @@ class Separate:
                 half = operator.forward(identity(size, size, probe.dtype, probe.device))
             gram, margins = operator.back(half), (0, width - size) * 2
             grams.append(gram if size == width else torch.nn.functional.pad(gram, margins))
-        return torch.stack(grams), self.marks(probe)
+        return torch.stack(grams)
 
 
 class Stacked:
@@ -86,13 +88,14 @@ class Stacked:
         self.matrices = torch.stack(matrices)
 
     def marks(self, probe: Tensor) -> Tensor:
-        return summary(probe.bmm(self.matrices)[:, 0], (self.matrices.shape[2],))
+        return summary((probe.mT * self.matrices).sum(1), (self.matrices.shape[2],))
 
     def times(self, batch: Tensor) -> Tensor:
         return batch.bmm(self.matrices).bmm(self.matrices.mH)
 
     def times_and_marks(self, batch: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
-        return self.times(batch), self.marks(probe)
+        images = probe.bmm(self.matrices)[:, 0]
+        return self.times(batch), summary(images, (images.shape[1],), exact=False)
 
-    def grams_and_marks(self, probe: Tensor) -> tuple[Tensor, Tensor]:
-        return self.matrices.bmm(self.matrices.mH), self.marks(probe)
+    def grams(self, probe: Tensor) -> Tensor:
+        return self.matrices.bmm(self.matrices.mH)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -26,3 +28,13 @@ def exceeds(grams: Tensor, limit: Tensor, error: Tensor | float = 0.0) -> Tensor
         rest = torch.linalg.solve_triangular(factor, gap[..., :panel, panel:], upper=False)
         gap = gap[..., panel:, panel:].sub_(rest.mH @ rest)
     return failed
+
+
+@functools.cache
+def load_solvers(device: torch.device) -> None:
+    """Make the device's first factorization now, on this thread.
+
+    CUDA loads its solvers on first use, and raises if two threads do that at once, as
+    DataParallel's would (pytorch issue 90613).
+    """
+    torch.linalg.cholesky_ex(torch.ones(1, 1, dtype=torch.float32, device=device))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import constants
+from normparam.linalg.constants import constants
 from normparam.linalg.matrix import Operator, Rescaled, probes
 
 FINGERPRINT_SIZE = 5
@@ -48,13 +48,14 @@ def _shares(lengths: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     return torch.tensor(shares, dtype=dtype, device=device)
 
 
-def summary(images: Tensor, lengths: tuple[int, ...]) -> Tensor:
+def summary(images: Tensor, lengths: tuple[int, ...], exact: bool = True) -> Tensor:
     """The fingerprint of each row: four fixed projections of it, then its mean magnitude.
 
-    The rows are of these `lengths`, and padded with zeros.
+    The rows are of these `lengths`, and padded with zeros. If `exact`, TF32 cannot round it.
     """
     across = probes(FINGERPRINT_SIZE - 1, max(lengths), images.dtype, images.device)
-    sums = [images.mm(across.mT), torch.linalg.vector_norm(images, 1, -1, keepdim=True)]
+    projections = (images[:, None] * across).sum(-1) if exact else images.mm(across.mT)
+    sums = [projections, torch.linalg.vector_norm(images, 1, -1, keepdim=True)]
     return torch.cat(sums, -1) * _shares(lengths, images.dtype, images.device)
 
 
@@ -70,7 +71,7 @@ def fingerprint(operator: Operator, vectors: Tensor) -> Tensor:
 
     It is linear in the weight, so it sees what norms miss, and it does not depend on the state.
     """
-    image = operator.forward(probes(1, vectors.shape[-1], vectors.dtype, vectors.device))
+    image = operator.image(probes(1, vectors.shape[-1], vectors.dtype, vectors.device))
     return in_units(summary(image, (image.shape[1],))[0], operator)
 
 

@@ -51,14 +51,14 @@ def _store(pairs: Iterable[tuple[Job, State]]) -> None:
         foreach_copy_(buffers, values)
 
 
-def advance_jobs(jobs: list[Job]) -> None:
+def advance_jobs(jobs: list[Job], trained: bool = False) -> None:
     """Step each job's state, in place."""
-    _store(zip(jobs, next_states(jobs), strict=True))
+    _store(zip(jobs, next_states(jobs, trained), strict=True))
 
 
-def advance_norms(norms: Iterable[Norm]) -> None:
+def advance_norms(norms: Iterable[Norm], trained: bool = False) -> None:
     """Step each norm whose weight has moved. Sharded ranks must pass them in the same order."""
-    advance_jobs(list(_jobs(norms).values()))
+    advance_jobs(list(_jobs(norms).values()), trained)
 
 
 def advance_on(norm: Norm, weight: Tensor) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Literal
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._checks import check_count, check_positive
 from normparam._torch.layer_class import base_class
+from normparam.linalg.constants import release_constants
 from normparam.linalg.conv_geometry import frequency_grid, smallest_input
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.geometry import geometry_of
@@ -113,6 +116,11 @@ class ConvSpectralNorm(Norm):
                 "register_parametrization directly."
             )
         return super().forward(weight)
+
+    def settle_in(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
+        super().settle_in(plist, originals)
+        if not self.spec.certified:  # its step's constants are several times the size of its state
+            weakref.finalize(self, release_constants)
 
     def extra_repr(self) -> str:
         slack = f", slack={self.slack}" if self.slack else ""

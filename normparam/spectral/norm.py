@@ -16,6 +16,7 @@ from normparam._torch.runtime import is_eager
 from normparam._torch.stock_norms import is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.checkpoints import native
+from normparam.linalg.proofs import load_solvers
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
 from normparam.spectral import buffers, loading, modes, strays, targets, triggers
@@ -244,6 +245,8 @@ class Norm(Registered):
         self.restart()
 
     def follow(self, originals: Sequence[Tensor]) -> None:
+        if self.spec.certified:
+            load_solvers(originals[0].device)
         triggers.watch(self, originals if self.tracks and self.auto_advance else None)
 
     def train(self, mode: bool = True) -> Norm:

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from normparam._torch.wrappers import is_sharded, local, whole
 from normparam.linalg.estimate import Sigma, direction, longer
-from normparam.linalg.matrix import Operator, Rescaled, flatten, peak_of, sides, working_dtype
+from normparam.linalg.matrix import (
+    Dense,
+    Operator,
+    Rescaled,
+    flatten,
+    peak_of,
+    sides,
+    working_dtype,
+)
 from normparam.linalg.spec import NormSpec
 
 
@@ -52,6 +60,10 @@ class Sharded:
 
     def forward(self, block: Tensor) -> Tensor:
         return self._summed(block[:, self.rows] @ self.matrix, self.columns, self.shape[1])
+
+    def image(self, row: Tensor) -> Tensor:
+        part = Dense(self.matrix).image(row[:, self.rows])
+        return self._summed(part, self.columns, self.shape[1])
 
     def back(self, block: Tensor) -> Tensor:
         return self._summed(block[:, self.columns] @ self.matrix.mH, self.rows, self.shape[0])

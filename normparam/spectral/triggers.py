@@ -74,7 +74,7 @@ class _Watch:
         self.versions[id(raw)] = version
         return written or self.passes > max(self.recent)
 
-    def unhook(self, _: object = None) -> None:
+    def unhook(self) -> None:
         for handle in self.handles:
             handle.remove()
 
@@ -99,7 +99,7 @@ def watch(norm: Norm, originals: Sequence[Tensor] | None) -> None:
         _watched[norm] = record
     _hook_optimizers()
     # The tensor may outlive the norm, as it does when the norm is removed.
-    hook = functools.partial(_on_gradient, weakref.ref(norm, record.unhook), record)
+    hook = functools.partial(_on_gradient, weakref.ref(norm, lambda _: record.unhook()), record)
     leaves = [tensor for tensor in originals if tensor.is_leaf and not tensor.is_inference()]
     record.raw_ids = set(map(id, originals))
     record.handles = [on_accumulate(leaf, hook) for leaf in leaves]
@@ -190,7 +190,7 @@ def _advance(optimizer: Optimizer, leaving: Sequence[Optimizer] = ()) -> None:
                     "is compiled under FSDP1, where its spectral norm cannot advance. Use "
                     "fully_shard, or leave this layer out of torch.compile.",
                 )
-    advance_norms(norms)
+    advance_norms(norms, trained=True)
 
 
 @uncompiled
