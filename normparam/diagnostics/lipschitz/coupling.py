@@ -1,24 +1,25 @@
 """Bounding consecutive Linear layers together (ECLipsE-Fast: Xu and Sivaranjani, 2024).
 
 A change in a value lies in a ball, whose radius is its bound. After a Linear layer it lies in an
-ellipsoid too: each row along the last axis is `root @ e`, where all the rows' `e` together are no
+ellipsoid too: each row along the last axis is `R @ e`, where all the rows' `e` together are no
 longer than the change in the model's input. An activation that never falls keeps part of that
 shape, and the next layer gains from it.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normparam.diagnostics.lipschitz.slopes import SLOPES, Call, Varying
+from normparam.diagnostics.lipschitz.slopes import SLOPES, Call, Ellipsoid, Varying
 from normparam.linalg.exact import spectrum
 from normparam.linalg.matrix import on_host
 
-MAX_WIDTH = 4096
+MAX_RANK = 4096
 _ROUNDING = 1 + 1e-10
 _RISING: dict[str, Callable[[dict[str, Any]], bool]] = {
     **dict.fromkeys(
@@ -36,8 +37,17 @@ _KEEP_ROWS = (
 )
 
 
-def radius(root: Tensor) -> float:
-    return float(spectrum(root, 0)[0]) * _ROUNDING
+def radius(shape: Ellipsoid) -> float:
+    return math.hypot(float(spectrum(shape.root, 0)[0]), float(shape.axes.abs().max())) * _ROUNDING
+
+
+def _whole(root: Tensor) -> Ellipsoid:
+    return Ellipsoid(root, root.new_zeros(len(root), 1))
+
+
+def _mapped(matrix: Tensor, shape: Ellipsoid) -> Ellipsoid:
+    root = matrix @ shape.root
+    return _whole(torch.cat([root, matrix * shape.axes.mT], 1) if shape.axes.any() else root)
 
 
 def _matrix(name: str, args: dict[str, Any]) -> tuple[str, Any] | None:
@@ -51,15 +61,28 @@ def _matrix(name: str, args: dict[str, Any]) -> tuple[str, Any] | None:
     return None
 
 
-def _activated(root: Tensor) -> Tensor:
-    """The ellipsoid after slopes in [0, 1]. Its longest axis stays, and the others near it."""
-    values, vectors = torch.linalg.eigh(root @ root.mT)
-    top = values[-1].clamp_min(1e-300) * _ROUNDING
-    shaped: Tensor = vectors * (top / (2 - values / top)).sqrt() * _ROUNDING
-    return shaped
+def _activated(shape: Ellipsoid) -> Ellipsoid | None:
+    """The ellipsoid after slopes in [0, 1]. Its longest axis stays, and the others near it.
+
+    A squared axis s becomes `top**2 / (2 * top - s)`. Outside the root's span all axes are equal,
+    so only the root's own small eigenproblem is solved.
+    """
+    root, axes = shape
+    if axes.ne(axes[0]).any():
+        root, axes = _whole(torch.cat([root, axes[:, 0].diag()], 1))
+    if min(root.shape) > MAX_RANK:
+        return None
+    if root.shape[1] > len(root):
+        root = torch.linalg.qr(root.mT, "r").R.mT
+    values, vectors = torch.linalg.eigh(root.mT @ root)
+    ball = axes[0].square()
+    top = (values[-1] + ball).clamp_min(1e-300) * _ROUNDING
+    room = 2 - ball / top
+    root = root @ vectors * (room * (room - values / top)).rsqrt()
+    return Ellipsoid(root * _ROUNDING, (top / room).sqrt().expand_as(axes) * _ROUNDING)
 
 
-def root_after(name: str, call: Call) -> Tensor | None:
+def shape_after(name: str, call: Call) -> Ellipsoid | None:
     """The ellipsoid of the call's result, if one is known. The call's own rule has accepted it."""
     args, result = call.args, call.result
     varying = [key for key, value in args.items() if isinstance(value, Varying)]
@@ -68,16 +91,17 @@ def root_after(name: str, call: Call) -> Tensor | None:
     source = args[varying[0]]
     if (product := _matrix(name, args)) and product[0] == varying[0] and product[1].ndim == 2:
         matrix = on_host(product[1])
-        return matrix.mul(source.bound) if source.root is None else matrix.mm(source.root)
-    root: Tensor | None = source.root
-    if root is None or (result.numel(), result.shape[-1]) != (source.value.numel(), len(root)):
+        known = source.shape
+        return _whole(matrix * source.bound) if known is None else _mapped(matrix, known)
+    shape: Ellipsoid | None = source.shape
+    if shape is None or (result.numel(), result.shape[-1]) != (source.value.numel(), len(shape[0])):
         return None
     if name in _KEEP_ROWS or (name in ("add", "sub") and varying == ["self"]):
-        return root
+        return shape
     if "batch_norm" in name and result.ndim == 2:
         gain = 1.0 if args["weight"] is None else on_host(args["weight"])
-        return root.mul((gain / (on_host(args["running_var"]) + args["eps"]).sqrt())[:, None])
-    if name in _RISING and _RISING[name](args) and len(root) <= MAX_WIDTH:
+        return shape.times((gain / (on_host(args["running_var"]) + args["eps"]).sqrt())[:, None])
+    if name in _RISING and _RISING[name](args) and (shape := _activated(shape)):
         slope = SLOPES[name]
-        return _activated(root) * (slope(args) if callable(slope) else slope)
+        return shape.times(slope(args) if callable(slope) else slope)
     return None

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,18 @@ class NoBoundError(Exception):
     """This use of the operation has no known bound."""
 
 
+class Ellipsoid(NamedTuple):
+    """The image of the unit ball under `[root, diag(axes)]`. Kept apart, the root stays narrow."""
+
+    root: Tensor
+    axes: Tensor
+    """A column."""
+
+    def times(self, gain: Tensor | float) -> Ellipsoid:
+        """Scaled by a number, or by a column."""
+        return Ellipsoid(self.root * gain, self.axes * gain)
+
+
 @dataclass
 class Varying:
     """A value that depends on the model's input, and its Lipschitz bound in that input."""
@@ -29,7 +41,7 @@ class Varying:
     bound: float
     padded: tuple[Varying, list[int], str] | None = None
     """If padding made it: of what, by how much, and in which mode."""
-    root: Tensor | None = None
+    shape: Ellipsoid | None = None
     """The ellipsoid that its change lies in, if one is known: see `coupling`."""
 
 
