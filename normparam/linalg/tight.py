@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normparam.linalg.conv_geometry import Geometry
+from normparam.linalg.conv_gram import grams
 from normparam.linalg.conv_operator import Convolution, input_shape
 from normparam.linalg.exact import true_norm
 from normparam.linalg.matrix import as_matrix, on_host, peak_of, probes
@@ -15,7 +16,7 @@ from normparam.linalg.proofs import exceeds
 from normparam.linalg.spec import NormSpec
 
 # A convolution with so few inputs or outputs is written out as a matrix: always, or for a patient
-# caller when its frequency response is loose. That can take minutes.
+# caller when its frequency response is loose.
 _ALWAYS, _AT_MOST, _LOOSE = 1024, 8192, 0.92
 
 
@@ -50,16 +51,15 @@ def _convolution(kernel: Tensor, conv: Geometry, patient: bool) -> float:
         not patient or size > _AT_MOST or gain_found(kernel, 0, conv) > _LOOSE * bound
     ):
         return bound
-
-    def squared(own: Convolution, rows: Tensor) -> Tensor:
-        return own.back(own.forward(rows)) if size == inputs else own.forward(own.back(rows))
-
-    gram = torch.eye(size, dtype=kernel.dtype, device="cpu")
-    for rows in gram.split(max(1, 2**20 // max(inputs, outputs))):
-        rows.copy_(squared(operator, rows))
+    matrices, terms = grams(kernel, conv)
     # The same sums without cancellation bound the rounding of each row, and so of the norm.
-    sums = squared(Convolution(kernel.abs(), conv), kernel.new_ones(1, size))
-    return min(bound, _by_cholesky(gram, (kernel.numel() + 64) * 2.0**-49 * float(sums.max())))
+    positive = Convolution(kernel.abs(), conv)
+    sums = (
+        positive.back(positive.forward(kernel.new_ones(1, inputs))),
+        positive.forward(positive.back(kernel.new_ones(1, outputs))),
+    )
+    error = (terms + 64) * 2.0**-49 * max(float(each.max()) for each in sums)
+    return min(bound, max(_by_cholesky(gram, error) for gram in matrices))
 
 
 def proved_norm(weight: Tensor, dim: int, conv: Geometry | None, patient: bool = False) -> float:
