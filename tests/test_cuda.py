@@ -26,6 +26,8 @@ pytestmark = [
     pytest.mark.cuda,
     pytest.mark.usefixtures("alone"),
     pytest.mark.filterwarnings("ignore:.*(cuBLAS|prototype feature|TensorFloat32)"),
+    # torch's compiler captures one to hold its memory pool, and hides this unless it is an error.
+    pytest.mark.filterwarnings("ignore:The CUDA Graph is empty"),
 ]
 
 

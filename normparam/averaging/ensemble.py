@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from normparam._torch.runtime import map_leaves
 from normparam.averaging.companions import has_own_modes
 from normparam.averaging.tracker import Tracker
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.derived import rerun_hooks
 
 _NO_MEMORY = re.compile("out of memory|allocate memory|not enough memory|ALLOC_FAILED")
@@ -26,6 +27,7 @@ def _maps(layer: nn.Module) -> bool:
     return not (has_own_modes(layer) or isinstance(layer, nn.RNNBase | nn.RNNCellBase))
 
 
+@autocast_off()
 def _stacked(tracker: Tracker, model: Callable[[int], nn.Module]) -> dict[str, Tensor]:
     if not tracker.options.folded:  # each average has spectral-norm state of its own
         parameters, buffers = torch.func.stack_module_state([*map(model, range(tracker.count))])

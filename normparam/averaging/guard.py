@@ -16,6 +16,7 @@ from normparam._torch.lists import lists_of
 from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging.sources import Inventory, Source
 from normparam.checkpoints.mean import is_blendable
+from normparam.linalg.matrix import autocast_off
 
 if TYPE_CHECKING:
     from normparam.averaging.records import Record
@@ -52,6 +53,7 @@ def on_any_rank(flags: Tensor, inventory: Inventory) -> Tensor:
     return flags.to(device)
 
 
+@autocast_off()
 def are_finite(changes: Mapping[Record, Tensor], inventory: Inventory) -> bool:
     """Whether the new values of guarded records are finite on every rank. Waits for the device."""
     checked = [value for record, value in changes.items() if record.guarded]

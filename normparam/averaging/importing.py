@@ -21,6 +21,7 @@ from normparam.averaging.swapping import preserved
 from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import fold_state_dict
 from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.derived import solve_afresh
 from normparam.spectral.fold import independent_copy
 
@@ -135,6 +136,7 @@ def warn_if_overwritten(count: int, start_iteration: int) -> None:
         )
 
 
+@autocast_off()
 def load_average(
     tracker: Tracker, state: Mapping[str, Any], index: int | None, num_updates: int | None
 ) -> None:

@@ -18,6 +18,7 @@ from normparam.averaging.companions import Companions, has_own_modes, structure_
 from normparam.averaging.guard import Verdict
 from normparam.averaging.records import Record
 from normparam.averaging.tracker import Tracker
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.carrying import mark
 from normparam.spectral.derived import layers_of, rerun_hooks, solve_afresh
 from normparam.spectral.fold import independent_copy
@@ -128,6 +129,7 @@ class Mirror:
         """Whether the live model has changed in anything but its averaged tensors."""
         return self._structure != structure_of(tracker) or self._companions.have_changed(tracker)
 
+    @autocast_off()
     def fill(self, tracker: Tracker) -> bool:
         """Bring whatever is left of the model up to date, and return whether anything is."""
         if not self._alive() and all(ref() is None for ref in self._tensors.values()):
@@ -174,6 +176,7 @@ class Mirror:
         samples = [t.as_strided((min(_SAMPLE, t.numel()),), (1,)) for t in tensors]
         return [mark(tensor) for tensor in tensors], torch.cat(samples).nan_to_num()
 
+    @autocast_off()
     def was_written(self) -> Verdict | None:
         """Whether someone else has written to the model since it was filled."""
         before, now = self._written, self._written and self._look()

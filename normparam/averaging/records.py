@@ -17,6 +17,7 @@ from normparam.averaging.options import POLICIES, Options, Treatment
 from normparam.averaging.seeding import first_value
 from normparam.averaging.sources import Inventory, Source
 from normparam.checkpoints.mean import is_blendable
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.derived import layers_of
 
 
@@ -136,6 +137,7 @@ class Outcome(NamedTuple):
     """New parameters, whose averages start now."""
 
 
+@autocast_off()
 def reconcile(
     old: Sequence[Record], model: nn.Module, inventory: Inventory, options: Options
 ) -> Outcome:

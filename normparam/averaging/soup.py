@@ -18,7 +18,7 @@ from normparam.checkpoints.mean import (
     shapes_of,
     shares,
 )
-from normparam.linalg.matrix import working_dtype
+from normparam.linalg.matrix import autocast_off, working_dtype
 from normparam.spectral.derived import layers_of, rerun_hooks
 from normparam.spectral.fold import fold
 
@@ -31,6 +31,7 @@ def _other_layer(first: nn.Module, other: nn.Module) -> str | None:
     return None
 
 
+@autocast_off()
 def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) -> nn.Module:
     """A new plain model, in eval mode, whose weights are the mean of those that `models` apply.
 

@@ -16,6 +16,7 @@ from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging import imposing
 from normparam.averaging.companions import Companions, caches_of
 from normparam.averaging.tracker import Tracker
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.derived import layers_of, rerun_hooks, solve_afresh
 from normparam.spectral.fold import attributes_of
 
@@ -100,6 +101,7 @@ def swapped(tracker: Tracker, index: int) -> Iterator[None]:
         yield
 
 
+@autocast_off()
 def make_live(tracker: Tracker, index: int, retarget: bool = False) -> list[str]:
     """Overwrite the live model with one average. Returns the weights that it cannot reproduce.
 
@@ -123,6 +125,7 @@ def make_live(tracker: Tracker, index: int, retarget: bool = False) -> list[str]
             imposing.cancel_norms(record.source, retarget)
         for layer in tracker.model.modules():
             rerun_hooks(layer)
+        torch.clear_autocast_cache()  # which holds casts of the old weights
         return [r.name for r, value in values.items() if not imposing.applies(r.source, value)]
 
 

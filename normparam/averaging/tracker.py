@@ -18,6 +18,7 @@ from normparam.averaging.options import Options
 from normparam.averaging.records import Record, reconcile
 from normparam.averaging.sources import Inventory, reshard
 from normparam.averaging.stack import Stack
+from normparam.linalg.matrix import autocast_off
 
 Attributes = dict[tuple[str, str], Any]
 """Plain attributes in which an average differs from the live model, by layer path and name."""
@@ -174,6 +175,7 @@ class Tracker:
                 self._clock.write(clock, self.options)
         self._recapture("The model's tensors have changed")
 
+    @autocast_off()
     def update(self, overflow: Tensor | None = None) -> bool:
         """Count one update, unless the flag `overflow` is set. Returns whether a row may move."""
         self.require_free()
@@ -257,6 +259,7 @@ class Tracker:
     def keep_attributes(self, index: int, attributes: Attributes) -> None:
         self.attributes[index].update(attributes)
 
+    @autocast_off()
     def restart(self) -> None:
         """Set every row to the live model, and start the schedules again."""
         self.require_free()

@@ -92,6 +92,12 @@ def _why_unread(path: Path, error: Exception) -> str:
     text = str(error) if isinstance(error, pickle.UnpicklingError) else ""
     if "TorchScript" in str(error):
         return f"{path} holds pickled code (TorchScript), which is not loaded here. {export}"
+    if "zipfile format" in text:
+        return (
+            f"{path} is in the format from before torch 1.6, which torch {torch.__version__} "
+            "cannot load safely. Where you trust the file, load it with weights_only=False and "
+            "torch.save it again. Or read it under torch 2.13."
+        )
     if refused := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", text):
         name = refused[1] or refused[2]
         return f"{path} holds pickled code ({name}), which is not loaded here. {export}"

@@ -14,7 +14,7 @@ from normparam._torch.modules import CONVS, TRANSPOSED, in_mode, join
 from normparam.checkpoints.reading import gains
 from normparam.diagnostics.normalized import Normalized, normalized_in
 from normparam.linalg.conv_geometry import Geometry, covers
-from normparam.linalg.matrix import on_host
+from normparam.linalg.matrix import autocast_off, on_host
 from normparam.linalg.tight import gain_found, proved_norm
 from normparam.spectral.base import Parametrization
 from normparam.spectral.derived import layers_of
@@ -88,6 +88,7 @@ def _is_proved(found: Normalized, uses: list[Geometry | None]) -> bool:
     )
 
 
+@autocast_off()
 def _fit(
     block: Tensor, found: Normalized, uses: list[Geometry | None], target: float, label: str
 ) -> None:

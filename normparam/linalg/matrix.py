@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from normparam._torch.runtime import is_eager
 from normparam.linalg.constants import constants
+
+_HOST = torch.device("cpu")
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -41,6 +43,14 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def autocast_off() -> Iterator[None]:
+    """`no_autocast` on every device. It also decorates a function."""
+    accelerator = torch.accelerator.current_accelerator()
+    with no_autocast(_HOST), no_autocast(accelerator or _HOST):
+        yield
 
 
 def check_weight(weight: Tensor, dim: int, what: str = "the weight") -> None:

@@ -176,7 +176,8 @@ class NormSpec(NamedTuple):
     ) -> tuple[Tensor, Tensor]:
         """A moderate weight of one block and a factor, whose product is the normalized weight."""
         if state := self._plain(weight, vectors, target, correction):
-            return gradient.factored(weight, state, self.dim)
+            with no_autocast(weight.device):
+                return gradient.factored(weight, state, self.dim)
         return weight, self.factor(weight, self.sigma(weight, vectors, True), target, correction)
 
     def _plain(

@@ -15,6 +15,7 @@ from normparam._torch.lists import lists_of, originals_of
 from normparam._torch.modules import children_of, join, parameters_of, pre_hooks_of
 from normparam._torch.wrappers import unwrap, whole
 from normparam.linalg.exact import singular_pair
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.base import evaluate
 from normparam.spectral.geometry import check_unchanged
 from normparam.spectral.norm import Norm
@@ -87,6 +88,7 @@ def _scaled(layer: nn.Module, name: str) -> Tensor:
     return value
 
 
+@autocast_off()
 def applied(layer: nn.Module, name: str) -> Tensor:
     """The derived tensor `name` as the layer applies it in eval mode. Nothing is written."""
     if name in lists_of(layer):
@@ -105,6 +107,7 @@ def applied(layer: nn.Module, name: str) -> Tensor:
         return stock_norms.hook_value(inputs, hook)
 
 
+@autocast_off()
 def stock_spectral(layer: nn.Module) -> dict[str, tuple[Tensor, int, Tensor, Tensor]]:
     """By name, for each of torch's spectral norms on the layer: its input, its dim, u and v."""
     with torch.no_grad():
@@ -114,6 +117,7 @@ def stock_spectral(layer: nn.Module) -> dict[str, tuple[Tensor, int, Tensor, Ten
         }
 
 
+@autocast_off()
 def solve_afresh(modules: list[nn.Module]) -> None:
     """Fit spectral-norm state, ours and torch's, to raw weights that have just been overwritten."""
     with torch.no_grad():

@@ -12,6 +12,7 @@ from normparam._torch.layer_class import base_class
 from normparam._torch.lists import lists_of, members_of
 from normparam._torch.modules import in_mode, parameters_of
 from normparam._torch.runtime import uncompiled
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.advance import advance_norms
 from normparam.spectral.matrix_norm import SpectralNorm
 from normparam.spectral.norm import Norm
@@ -45,6 +46,7 @@ def spectral_norm(
     return module
 
 
+@autocast_off()
 def remove_spectral_norm(module: M, name: str = "weight") -> M:
     """Replace `module.<name>` by the plain parameter that it applies now, and return the module.
 

@@ -16,6 +16,7 @@ from normparam.linalg.matrix import (
     Dense,
     Operator,
     Rescaled,
+    autocast_off,
     flatten,
     peak_of,
     sides,
@@ -113,6 +114,7 @@ def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
     return _in_place(spec, weight) or spec.operators(whole(weight))
 
 
+@autocast_off()
 def sigma_for(spec: NormSpec, weight: Tensor, vectors: Tensor | None) -> Sigma:
     """The spec's estimate, likewise."""
     operators = _in_place(spec, weight)

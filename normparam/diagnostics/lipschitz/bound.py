@@ -12,6 +12,7 @@ from normparam._torch import graphs
 from normparam.diagnostics.lipschitz import coupling
 from normparam.diagnostics.lipschitz.slopes import RULES, Call, NoBoundError, Varying
 from normparam.diagnostics.touches import tensors_in
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.fold import fold
 
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
@@ -48,8 +49,8 @@ def _visit(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     }
     call = Call(named, result, lambda first: function(first, *args[1:], **kwargs))
     varying = Varying(result, RULES[name](call))
-    if varying.bound < math.inf and (root := coupling.root_after(name, call)) is not None:
-        varying.root, varying.bound = root, min(varying.bound, coupling.radius(root))
+    if varying.bound < math.inf and (shape := coupling.shape_after(name, call)):
+        varying.shape, varying.bound = shape, min(varying.bound, coupling.radius(shape))
     if name == "pad" and named["mode"] != "constant" and min(named["pad"]) >= 0:
         varying.padded = (call.only(), list(named["pad"]), named["mode"])
     return varying
@@ -65,6 +66,7 @@ def _ancestors(outputs: list[Any]) -> set[fx.Node]:
     return needed
 
 
+@autocast_off()
 def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
     """An L such that `|f(a) - f(b)| <= L * |a - b|`, in the 2-norm, for the model in eval mode.
 
@@ -112,6 +114,7 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
     return math.hypot(*[result.bound for result in results if isinstance(result, Varying)])
 
 
+@autocast_off()
 def empirical_bound(model: nn.Module, example_input: Tensor) -> float:
     """A lower bound: the steepest slope that power iteration finds at and around the example."""
     plain, steepest = fold(model).eval().requires_grad_(False), 0.0
