@@ -24,7 +24,7 @@ test: $(VENV)/.extra-dev
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: $(UV)
-	test -x $(VENV)-$*/bin/python || $(UV) venv --quiet --python $(PYTHON_$*) $(VENV)-$*
+	test -x $(VENV)-$*/bin/python || $(UV) venv --quiet --seed --python $(PYTHON_$*) $(VENV)-$*
 	$(UV) pip install --quiet --python $(VENV)-$* --upgrade --resolution $(RESOLUTION_$*) \
 		--editable ".[dev]"
 	$(VENV)-$*/bin/python -m pytest -n 2 --dist worksteal $(ARGS)

@@ -1,8 +1,12 @@
 """Imitations of what a GPU does differently. They show faults, and prove nothing about CUDA."""
 
+import functools
+from pathlib import Path
 from unittest import mock
 
 import torch
+import torchgen
+import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -52,8 +56,25 @@ class Tape(TorchDispatchMode):
                         old.copy_(new)
 
 
-class NoFloat64(TorchDispatchMode):
-    """MPS: what comes from the `resident` tensors cannot be float64 until it goes by `cpu`."""
+@functools.cache
+def _missing_on_mps():
+    """The operations that the installed torch implements for a CPU and not for MPS."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = yaml.load(table.read_text(), yaml.CSafeLoader)
+    return {
+        entry["func"].partition("(")[0]
+        for entry in entries
+        if "CPU" in (keys := " ".join(entry.get("dispatch", ())))
+        and "structured_delegate" not in entry
+        and not ("MPS" in keys or "Composite" in keys)
+    }
+
+
+class LikeMps(TorchDispatchMode):
+    """MPS, for all that comes from the `resident` tensors until it goes by `cpu`.
+
+    It has no float64, no QR and no flag on fused SGD (before torch 2.13), and only torch's kernels.
+    """
 
     def __init__(self, resident):
         super().__init__()
@@ -81,6 +102,10 @@ class NoFloat64(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
         if any(map(self.holds, tree_leaves(args))):
+            name = func.name().removeprefix("aten::")
+            flagged = "fused_sgd" in name and (kwargs or {}).get("found_inf") is not None
+            if flagged or name == "linalg_qr" or name in _missing_on_mps():
+                raise NotImplementedError(f"{func} is not implemented for MPS")
             for tensor in filter(torch.is_tensor, tree_leaves(out)):
                 if tensor.dtype == torch.float64:
                     raise TypeError(f"{func} made float64 on a device that has none")

@@ -216,3 +216,13 @@ def test_the_guarded_update_is_the_cpus(dtype, bad):
     states = [average.averaged_state_dict() for average in averages]
     close = {"rtol": 2**-7 if dtype is torch.bfloat16 else 1e-6, "atol": 1e-7}
     torch.testing.assert_close(*states, check_device=False, **close)
+
+
+def test_a_frozen_network_keeps_the_estimate_from_its_checkpoint():
+    theirs, frozen = plain_mlp(200), mlp(200)
+    for layer in theirs[::2]:
+        nn.utils.parametrizations.spectral_norm(layer)
+    frozen.load_state_dict(theirs.state_dict())
+    before = copy.deepcopy(frozen.cuda().state_dict())
+    advance(frozen)
+    torch.testing.assert_close(frozen.state_dict(), before, rtol=0, atol=0)

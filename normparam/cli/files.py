@@ -84,6 +84,11 @@ def _unpacked_size(path: Path) -> int:
     return sum(m.file_size for m in members) if any(m.compress_type for m in members) else 0
 
 
+def _has_old_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
+
+
 def _why_unread(path: Path, error: Exception) -> str:
     export = (
         "Where you trust the file and have its code, export the weights: "
@@ -92,7 +97,7 @@ def _why_unread(path: Path, error: Exception) -> str:
     text = str(error) if isinstance(error, pickle.UnpicklingError) else ""
     if "TorchScript" in str(error):
         return f"{path} holds pickled code (TorchScript), which is not loaded here. {export}"
-    if "zipfile format" in text:
+    if "zipfile format" in text and _has_old_mark(path):
         return (
             f"{path} is in the format from before torch 1.6, which torch {torch.__version__} "
             "cannot load safely. Where you trust the file, load it with weights_only=False and "

@@ -173,7 +173,7 @@ def fold(model: M) -> M:
 
     Every parametrization is folded into its weight (ours, torch's, your own), and so are torch's
     `spectral_norm` and `weight_norm` hooks and imaginaire's scaling hook. DataParallel, DDP and
-    compile wrappers are dropped. The result scripts, exports and unpickles without normparam.
+    compile wrappers are dropped. The result exports and unpickles without normparam.
 
     >>> from normparam import spectral_norm
     >>> fold(spectral_norm(nn.Linear(4, 2)))

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from oracles import assert_same, batch, mlp, plain_mlp, sigma, train
 from torch import nn
 from torch.nn.utils import prune
+from versions import needs_torchscript
 
 from normparam import ModelAverage, fold
 
@@ -169,12 +170,24 @@ def test_a_replaced_forward_runs_the_copys_weights(wrap):
     torch.testing.assert_close(folded(X), first)
 
 
+class Opaque:
+    """As a traced module's `forward`: nothing shows what it runs."""
+
+    __slots__ = ("run",)
+
+    def __init__(self, layer):
+        self.run = iter([layer])
+
+    def __call__(self, x):
+        return next(self.run)(x)
+
+
 def test_a_fold_of_a_compiled_forward_pickles_and_an_opaque_forward_is_told():
     model = mlp()
     model.forward = torch.compile(model.forward, backend="eager")
     assert b"normparam" not in pickle.dumps(fold(model))
     model = plain_mlp()
-    model.forward = torch.jit.trace(model, X).forward
+    model.forward = Opaque(model[0])
     with pytest.raises(TypeError, match=r"forward has been replaced.*live weights"):
         fold(model)
 
@@ -389,6 +402,7 @@ def test_a_model_that_waits_for_its_first_update_pickles_without_us():
     assert not model[0]._load_state_dict_post_hooks
 
 
+@needs_torchscript
 def test_a_scripted_model():
     average = ModelAverage(torch.jit.script(plain_mlp()), 0.5, 0)
     expected = ModelAverage(plain_mlp(), 0.5, 0)

@@ -1,7 +1,9 @@
 import argparse
+import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,6 +14,7 @@ from commanding import refused, run, written
 from kinds import record
 from oracles import assert_same, mlp, plain_mlp, sigma, train
 from torch import nn
+from versions import READS_OLD_FORMAT, needs_torchscript
 
 from normparam import ModelAverage, fold, posthoc
 from normparam.layers import CountSketch
@@ -77,6 +80,9 @@ SAVERS = {
 def test_however_it_was_saved_it_folds_alike(save, name):
     model, _, applied = hooked()
     save(dict(model.state_dict()), name)
+    if save is SAVERS["old format"] and not READS_OLD_FORMAT:
+        assert "before torch 1.6" in refused("fold", name, "out.pt")
+        torch.save(torch.load(io.BytesIO(Path(name).read_bytes()), weights_only=False), name)
     run("fold", name, "out.pt")
     torch.testing.assert_close(written(), applied)
 
@@ -228,10 +234,15 @@ def cut_off(save):
         (lambda p: p.write_text('{"a":' * 100_000), "weight_map"),
         (lambda p: p.write_text('{"weight_map": {"a": "../x"}}'), "outside its folder"),
         (lambda p: torch.save(nn.Linear(1, 1), p), "torch.save(model.state_dict()"),
-        (lambda p: torch.jit.save(torch.jit.script(nn.Linear(1, 1)), p), "TorchScript"),
+        pytest.param(
+            lambda p: torch.jit.save(torch.jit.script(nn.Linear(1, 1)), p),
+            "TorchScript",
+            marks=needs_torchscript,
+        ),
         (lambda p: torch.save({"epoch": 3}, p), "no model weights"),
         (lambda p: torch.save(nested(17), p), "more than 16 deep"),
-        *[(cut_off(SAVERS[kind]), "cut off") for kind in ("clean", "safetensors", "old format")],
+        *[(cut_off(SAVERS[kind]), "cut off") for kind in ("clean", "safetensors")],
+        (cut_off(SAVERS["old format"]), "cut off" if READS_OLD_FORMAT else "before torch 1.6"),
     ],
 )
 def test_a_bad_file_gets_one_line(tmp_path, write, message):

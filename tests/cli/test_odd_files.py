@@ -15,6 +15,7 @@ from commanding import refused, run, written
 from oracles import assert_same, mlp, plain_mlp, train
 from torch import nn
 from torch.nn.utils import prune
+from versions import READS_OLD_FORMAT
 
 from normparam import ModelAverage
 
@@ -153,7 +154,8 @@ def test_plain_data_beside_the_weights(state):
 @pytest.mark.parametrize("protocol", [4, 5])
 def test_a_later_pickle_protocol_is_named(state, protocol, zipped):
     torch.save(state, "in.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
-    assert "pickle protocol" in refused("inspect", "in.pt")
+    cause = "pickle protocol" if zipped or READS_OLD_FORMAT else "before torch 1.6"
+    assert cause in refused("inspect", "in.pt")
 
 
 def test_huge_weights_and_one_dict_under_two_keys(state):

@@ -8,6 +8,7 @@ import torch
 from oracles import assert_same, mlp, normed, raw, sigma, snapshot
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from versions import needs_torchscript
 
 from normparam import apply_spectral_norm, audit
 
@@ -116,7 +117,11 @@ FINE = {
     "scalar": (lambda m: {"t": torch.tensor(2.0)}, lambda m, x: x * m.t),
     "in place": (nothing, lambda m, x: m.u.copy_(x.mean(0))),
     "no weights": (lambda m: {"a": [nn.ReLU()]}, lambda m, x: m.a[0](x)),
-    "scripted": (lambda m: {"s": torch.jit.script(nn.BatchNorm1d(3))}, lambda m, x: m.s(x)),
+    "scripted": pytest.param(
+        lambda m: {"s": torch.jit.script(nn.BatchNorm1d(3))},
+        lambda m, x: m.s(x),
+        marks=needs_torchscript,
+    ),
 }
 
 

@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import pytest
@@ -6,11 +7,14 @@ from convolutions import DTYPES, convolutions
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracles import assert_same, mlp, normed, operator_norm, raw, sigma, snapshot, train
+from standins import Tape
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.parametrize import register_parametrization
 
 from normparam import ConvSpectralNorm, ScaledLR, apply_spectral_norm, certify, lipschitz_bound
+from normparam.linalg.conv_gram import grams
+from normparam.spectral.geometry import geometry_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 METHODS = [{}, {"method": "certified"}, {"conv": "operator"}]
@@ -128,3 +132,24 @@ def test_what_cannot_be_proved_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             certify(model, torch.ones(1, 4))
+
+
+@given(convolutions([torch.float64]))
+def test_the_gram_matrix_by_taps_has_the_jacobians_spectrum(case):
+    conv, sizes = case
+    basis = torch.eye(conv.in_channels * math.prod(sizes), dtype=torch.float64)
+    conv.bias = None
+    jacobian = conv(basis.view(-1, conv.in_channels, *sizes)).detach().flatten(1)
+    found, _ = grams(conv.weight.detach(), geometry_of(conv, conv.kernel_size, sizes))
+    expected = torch.linalg.svdvals(jacobian).square()
+    values = torch.linalg.eigvalsh(found).flatten().sort(descending=True).values
+    torch.testing.assert_close(values, expected, atol=1e-12 * float(expected[0]), rtol=0)
+
+
+def test_certifying_a_wide_convolution_does_not_slide_it_over_every_input():
+    conv, x = normed(nn.Conv2d(24, 24, 3, padding=1)), torch.ones(1, 24, 4, 4)
+    with Tape() as graph:
+        plain = certify(conv, x)
+    slid = sum(len(args[0]) for func, args, *_ in graph.tape if "convolution" in func.name())
+    assert slid < x.numel()
+    assert 0.999 <= operator_norm(plain, (4, 4)) <= 1

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import sigma
+from standins import Tape
 from torch import nn
 
 from normparam import lipschitz_bound
@@ -92,3 +94,16 @@ def test_it_is_the_papers_bound(sizes):
     bound = lipschitz_bound(model, torch.ones(1, sizes[0]).double())
     assert bound == pytest.approx(math.sqrt(top), rel=1e-7)
     assert bound < math.prod(sigma(layer.weight) for layer in layers)
+
+
+@pytest.mark.parametrize("width", [300, 4100])
+@pytest.mark.parametrize("between", [nn.Identity, nn.Tanh, batch_norm])
+def test_the_cost_follows_the_rank_and_not_the_width(width, between):
+    layers = nn.Linear(6, width), nn.ReLU(), between(*[width] * (between is not nn.Tanh))
+    model = nn.Sequential(*layers, nn.Linear(width, 3)).eval()
+    with Tape() as graph:
+        bound = lipschitz_bound(model, torch.ones(2, 6))
+    solved = [args[0] for func, args, *_ in graph.tape if re.search("_(eigh|svd|qr)", func.name())]
+    assert max(min(matrix.shape) for matrix in solved) == 6
+    halves = (model[0], torch.ones(2, 6)), (model[1:], torch.ones(2, width))
+    assert bound < 0.9 * math.prod(lipschitz_bound(*half) for half in halves)

@@ -22,6 +22,7 @@ from oracles import (
 from torch import nn
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.func import functional_call
+from versions import needs_torchscript
 
 from normparam import ModelAverage, fold
 from normparam.functional import advance_buffers
@@ -190,12 +191,17 @@ def test_onnx(kind, tmp_path):
     torch.testing.assert_close(torch.from_numpy(output), model(images(1)))
 
 
-def test_a_folded_model_exports_with_no_trace_and_scripts():
+def test_a_folded_model_exports_with_no_trace():
     model = build("conv certified")
     plain = fold(model)
     program = torch.export.export(plain, (images(0),))
     assert len(program.graph.nodes) == 10  # five placeholders, four layers, the output
-    file = io.BytesIO()
+
+
+@needs_torchscript
+def test_a_folded_model_scripts():
+    model, file = build("conv certified"), io.BytesIO()
+    plain = fold(model)
     torch.jit.save(torch.jit.script(plain), file)
     assert b"normparam" not in file.getvalue()
     torch.testing.assert_close(torch.jit.script(plain)(images(1)), model(images(1)))

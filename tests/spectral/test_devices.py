@@ -1,6 +1,8 @@
 """What a GPU would show, on stand-ins: kernels, host reads, TF32, graph replay and placement."""
 
 import copy
+import gc
+import math
 from unittest import mock
 
 import pytest
@@ -13,13 +15,14 @@ from oracles import (
     mlp,
     normed,
     operator_norm,
+    plain_mlp,
     raw,
     sigma,
     snapshot,
     train,
     worst,
 )
-from standins import NoFloat64, Reduced, Tape
+from standins import LikeMps, Reduced, Tape
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.parametrize import register_parametrization
@@ -27,9 +30,10 @@ from torch.nn.utils.parametrize import register_parametrization
 from benchmarks import counts
 from benchmarks.counting import Count
 from benchmarks.workloads import WRAPS
-from normparam import ConvSpectralNorm, advance, apply_spectral_norm
+from normparam import ConvSpectralNorm, ModelAverage, advance, apply_spectral_norm
+from normparam.averaging import stack
 from normparam.checkpoints import fold_state_dict, to_torch_layout
-from normparam.linalg import batched
+from normparam.linalg import batched, proofs
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -143,10 +147,12 @@ def test_a_replayed_step_trains_as_the_eager_one():
 
 def test_the_stand_in_refuses_float64():
     weight = torch.ones(2)
-    with NoFloat64([weight]):
+    with LikeMps([weight]):
         assert weight.cpu().double().sum() == 2
         with pytest.raises(TypeError, match="has none"):
             (weight * 2).double()
+        with pytest.raises(NotImplementedError, match="for MPS"):
+            torch.linalg.qr(weight[None])
 
 
 @pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, parametrizations.spectral_norm])
@@ -155,7 +161,7 @@ def test_torchs_checkpoints_load_with_no_float64(wrap):
     for _ in range(30):
         theirs.train()(torch.ones(300))
     state = snapshot(theirs.eval())
-    with NoFloat64([*state.values(), *ours.parameters(), *ours.buffers()]):
+    with LikeMps([*state.values(), *ours.parameters(), *ours.buffers()]):
         ours.load_state_dict(state)
         folded = fold_state_dict(to_torch_layout(ours.state_dict()))
     torch.testing.assert_close(ours(torch.ones(300)), theirs(torch.ones(300)))
@@ -217,3 +223,99 @@ def test_a_model_first_run_in_inference_mode_still_trains():
         advance(model)
     train(model, 3)
     assert worst(model) < 1.001
+
+
+def test_wrapping_training_and_a_default_average_run_on_mps():
+    def run(model):
+        apply_spectral_norm(model)
+        average = ModelAverage(model, 0.9, 2)
+        train(model, 5, after=average.update_average)
+        raw(model[0]).data[0, 0] = math.nan
+        with pytest.warns(RuntimeWarning, match="not finite"):
+            average.update_average()
+        return average.averaged_state_dict()
+
+    expected, model = run(plain_mlp(200)), plain_mlp(200)
+    with LikeMps(model.parameters()), mock.patch.object(stack, "SKIPS_ON_FLAG", {"cuda"}):
+        found = run(model)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("conv", ["matrix", "operator"])
+@pytest.mark.parametrize("loaded_under_tf32", [False, True])
+@pytest.mark.filterwarnings("ignore:.*saved with a norm estimate")
+def test_tf32s_rounding_is_no_move_of_a_frozen_network(conv, loaded_under_tf32):
+    def make():
+        layers = [nn.Conv2d(2, 3, 3, padding=1), nn.Flatten(), nn.Linear(75, 90)]
+        return nn.Sequential(*layers, *(nn.Linear(90, 90) for _ in range(8)), nn.Linear(90, 9))
+
+    theirs, frozen, model = make(), make().requires_grad_(False), mlp()
+    for layer in (theirs[0], *theirs[2:]):
+        parametrizations.spectral_norm(layer)
+    example = {"example_input": images(0)} if conv == "operator" else {}
+    apply_spectral_norm(frozen, conv=conv, method="power", **example)
+    with Reduced(10 if loaded_under_tf32 else 22):
+        frozen.load_state_dict(theirs.state_dict())
+    before = snapshot(frozen)
+    with Reduced():
+        train(model, 6, after=lambda: frozen(images(0)))
+        advance(frozen)
+    advance(frozen)
+    assert_same(snapshot(frozen), before)
+
+
+def power_conv(size, *arguments, **options):
+    conv = nn.Conv2d(*arguments, **options)
+    return register_parametrization(conv, "weight", ConvSpectralNorm(size, method="power"))
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(22, 1e-5), (10, 2e-3)])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_an_operator_of_low_rank_converges_at_once(outputs, bits, tolerance):
+    with Reduced(bits), Count() as count:
+        conv = power_conv(64, 32, outputs, 1)
+    assert count.ops["convolution"] < 50
+    assert sigma(conv.weight) == pytest.approx(1, abs=tolerance)  # a 1 x 1 kernel's own norm
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(22, 1e-4), (10, 2e-3)])
+def test_a_convolutions_flat_top_converges_quickly(bits, tolerance):
+    with Reduced(bits), Count() as count:
+        conv = power_conv(40, 12, 12, 3, padding=1, padding_mode="circular")
+    assert count.ops["convolution"] < 200
+    response = torch.fft.fft2(conv.weight.detach().double(), (40, 40)).permute(2, 3, 0, 1)
+    assert float(torch.linalg.svdvals(response).max()) == pytest.approx(1, abs=tolerance)
+
+
+def test_a_convolutions_step_solves_nothing_wide_and_copies_nothing_from_the_host():
+    conv = power_conv(9, 4, 4, 3, padding=1, padding_mode="reflect")
+    optimizer = torch.optim.SGD(conv.parameters(), 0.1)
+    for _ in range(2):
+        with Tape() as graph:
+            objective(conv(torch.ones(1, 4, 9, 9))).backward()
+            optimizer.step()
+    solves = [args[1].shape[-2:] for func, args, *_ in graph.tape if "triangular" in func.name()]
+    assert solves == [(4, 4)] * 2
+    assert not [func for func, *_ in graph.tape if "lift_fresh" in func.name()]
+
+
+def test_a_dropped_convolutions_constants_are_freed():
+    def held():
+        gc.collect()
+        return sum(t.nbytes for t in gc.get_objects() if type(t) is torch.Tensor and not t.is_meta)
+
+    before, conv = held(), power_conv(100, 8, 8, 1)
+    raw(conv).data.mul_(2)
+    advance(conv)
+    assert held() > before + 2 * link(conv).vectors.nbytes
+    del conv
+    assert held() < before + 2**18
+
+
+@pytest.mark.parametrize("kind", ["certified", "conv slack"])
+def test_a_certified_layer_loads_the_solvers_when_it_moves(kind):
+    model = build(kind)
+    proofs.load_solvers.cache_clear()
+    with Tape() as graph:
+        model.to("meta")
+    assert [args[0].is_meta for func, args, *_ in graph.tape if "cholesky" in func.name()] == [True]
