@@ -6,14 +6,14 @@ from normparam.averaging.soup import soup
 from normparam.diagnostics.audit.report import audit
 from normparam.diagnostics.certify import certify
 from normparam.diagnostics.lipschitz.bound import lipschitz_bound
+from normparam.spectral.api import advance, remove_spectral_norm, spectral_norm
 from normparam.spectral.apply import apply_spectral_norm
 from normparam.spectral.conv_norm import ConvSpectralNorm
-from normparam.spectral.fold import fold
-from normparam.spectral.frontends import advance, remove_spectral_norm, spectral_norm
+from normparam.spectral.estimates import norms
 from normparam.spectral.matrix_norm import SN, SpectralNorm
 from normparam.spectral.raw import raw_weights
 from normparam.spectral.scaled import ScaledLR
-from normparam.spectral.tracked import norms
+from normparam.weights.copying import fold
 
 __version__ = "0.2.0"
 

@@ -13,7 +13,7 @@ except ImportError as error:
         "normparam.lightning needs Lightning. Install normparam[lightning]."
     ) from error
 
-from normparam.averaging.keeper import Keeper
+from normparam.averaging.callbacks import Keeper
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.options import Beta
 

@@ -20,7 +20,7 @@ except ImportError as error:
     ) from error
 
 from normparam._torch.runtime import frames
-from normparam.averaging.keeper import Keeper, load_live
+from normparam.averaging.callbacks import Keeper, load_live
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.options import Beta
 from normparam.averaging.schedules import ramp

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from normparam.spectral import triggers
+from normparam.spectral.sync import optimizers as triggers
 
 settings.register_profile(
     "seeded",

@@ -15,20 +15,14 @@ from torch.utils.hooks import RemovableHandle
 from normparam._torch.hooks import after_load
 from normparam._torch.modules import EXTRA_STATE_KEY, Hooked, Load
 from normparam._torch.runtime import is_capturing, uncompiled
-from normparam.averaging import (
-    attaching,
-    batch_norm,
-    editing,
-    ensemble,
-    importing,
-    saving,
-    swapping,
-)
-from normparam.averaging.mirrors import Mirrors
+from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.io import importing, saving
 from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.use import batch_norm, editing, ensemble, swapping
+from normparam.averaging.use.copies import Mirrors
 from normparam.checkpoints import native
+from normparam.spectral.sync import after_step as attaching
 
 _FREE = {"beta": "schedules", **{n: n for n in ("start_iteration", "every", "check_finite")}}
 _FIXED = ("remove_wn_wrapper", "buffers", "device", "dtype", "include", "exclude", "capturable")

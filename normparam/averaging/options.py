@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normparam._checks import check_count, check_rules
+from normparam.averaging.core.sources import Source, is_zero_or_one
 from normparam.averaging.schedules import BUILT_IN, Constant, Schedule, check_beta
-from normparam.averaging.sources import Source, is_zero_or_one
 from normparam.checkpoints.mean import is_blendable
 from normparam.linalg.matrix import working_dtype
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from normparam._torch.layer_class import base_class
-from normparam.averaging.records import stack_layers
-from normparam.averaging.sources import Inventory
+from normparam.averaging.core.records import stack_layers
+from normparam.averaging.core.sources import Inventory
 from normparam.checkpoints.mean import (
     first_difference,
     is_blendable,
@@ -19,8 +19,8 @@ from normparam.checkpoints.mean import (
     shares,
 )
 from normparam.linalg.matrix import autocast_off, working_dtype
-from normparam.spectral.derived import layers_of, rerun_hooks
-from normparam.spectral.fold import fold
+from normparam.weights.computed import layers_of, rerun_hooks
+from normparam.weights.copying import fold
 
 
 def _other_layer(first: nn.Module, other: nn.Module) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from normparam.averaging import snapshots
+from normparam.averaging.io import snapshots
 from normparam.checkpoints.atomic import atomic_folder
 from normparam.checkpoints.converting import Dims
 from normparam.checkpoints.mean import shares

@@ -17,10 +17,10 @@ from normparam.linalg.conv_geometry import Geometry, covers
 from normparam.linalg.matrix import autocast_off, on_host
 from normparam.linalg.tight import gain_found, proved_norm
 from normparam.spectral.base import Parametrization
-from normparam.spectral.derived import layers_of
-from normparam.spectral.fold import fold
 from normparam.spectral.geometry import geometry_of
 from normparam.spectral.layer import has_stock_conv_forward
+from normparam.weights.computed import layers_of
+from normparam.weights.copying import fold
 
 M = TypeVar("M", bound=nn.Module)
 _NEAR = 0.9

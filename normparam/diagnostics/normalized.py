@@ -10,8 +10,8 @@ from torch import nn
 from normparam._torch import stock_norms
 from normparam._torch.lists import lists_of, members_of
 from normparam.linalg.spec import NormSpec
-from normparam.spectral.derived import derived_names, layers_of
 from normparam.spectral.norm import Norm
+from normparam.weights.computed import derived_names, layers_of
 
 
 class Normalized(NamedTuple):

@@ -19,9 +19,9 @@ from normparam._torch.lists import lists_of, originals_of
 from normparam._torch.modules import CONVS, TRANSPOSED, in_mode, join, parameters_of
 from normparam._torch.stock_norms import hooks_of
 from normparam.spectral.conv_norm import ConvSpectralNorm
-from normparam.spectral.derived import layers_of
 from normparam.spectral.matrix_norm import SpectralNorm
 from normparam.spectral.norm import Norm
+from normparam.weights.computed import layers_of
 
 Rule = type[nn.Module] | str | Callable[[str, nn.Module], bool]
 _WEIGHTED = (nn.Linear, nn.Embedding, nn.EmbeddingBag, *CONVS, *TRANSPOSED)

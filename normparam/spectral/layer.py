@@ -23,10 +23,11 @@ from normparam._torch.modules import (
     load_override,
 )
 from normparam._torch.runtime import is_optimizing
-from normparam.spectral import geometry, writes
+from normparam.spectral import geometry
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.foreign_keys import adopt_foreign_keys
 from normparam.spectral.raw import refit_users, reinitialising
+from normparam.spectral.sync import writes
 
 
 def _evaluate(plist: ParametrizationList) -> Tensor:

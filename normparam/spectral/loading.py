@@ -15,9 +15,10 @@ from normparam.checkpoints import native
 from normparam.checkpoints.reading import from_vectors, warn_if_far
 from normparam.linalg.matrix import on_host, probes, working_dtype
 from normparam.linalg.state import State, is_moderate
-from normparam.spectral import targets, triggers
+from normparam.spectral import targets
 from normparam.spectral.buffers import dtype_of
 from normparam.spectral.foreign_keys import HANDOVER_KEY, Handover
+from normparam.spectral.sync import optimizers as triggers
 
 if TYPE_CHECKING:
     from normparam.spectral.norm import Norm

@@ -19,12 +19,15 @@ from normparam.checkpoints import native
 from normparam.linalg.proofs import load_solvers
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
-from normparam.spectral import buffers, loading, modes, strays, targets, triggers
+from normparam.spectral import buffers, loading, targets
 from normparam.spectral.advance import advance_on
 from normparam.spectral.base import Checks, pretrained_call
 from normparam.spectral.forward import scales_input
-from normparam.spectral.registration import Registered
 from normparam.spectral.sharded import operators_for, sigma_for
+from normparam.spectral.sync import on_eval as modes
+from normparam.spectral.sync import optimizers as triggers
+from normparam.spectral.sync import untrained as strays
+from normparam.spectral.sync.registration import Registered
 
 Method = Literal["power", "certified"]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from normparam._checks import check_flag, check_positive
 from normparam._torch.modules import TRANSPOSED, Load
 from normparam.linalg.matrix import sides
-from normparam.spectral.registration import Registered
+from normparam.spectral.sync.registration import Registered
 
 
 class ScaledLR(Registered):

@@ -14,7 +14,7 @@ from oracles import assert_same, batch, loss_of, mlp, plain_mlp, raw, snapshot, 
 from torch import nn
 
 from normparam import ModelAverage, apply_spectral_norm, schedules
-from normparam.averaging import guard
+from normparam.averaging.core import guard
 
 
 def halves(n):

@@ -31,7 +31,7 @@ from benchmarks import counts
 from benchmarks.counting import Count
 from benchmarks.workloads import WRAPS
 from normparam import ConvSpectralNorm, ModelAverage, advance, apply_spectral_norm
-from normparam.averaging import stack
+from normparam.averaging.core import stack
 from normparam.checkpoints import fold_state_dict, to_torch_layout
 from normparam.linalg import batched, proofs
 

@@ -20,8 +20,8 @@ from normparam.diagnostics.normalized import normalized_in
 from normparam.linalg.exact import spectrum, true_norm
 from normparam.spectral.advance import STALE
 from normparam.spectral.base import evaluate
-from normparam.spectral.derived import applied
 from normparam.spectral.norm import Norm
+from normparam.weights.computed import applied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from normparam.diagnostics.lipschitz import coupling
 from normparam.diagnostics.lipschitz.slopes import RULES, Call, NoBoundError, Varying
 from normparam.diagnostics.touches import tensors_in
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.fold import fold
+from normparam.weights.copying import fold
 
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normparam.averaging.guard import Verdict
+from normparam.averaging.core.guard import Verdict
 from normparam.averaging.options import Options
 from normparam.averaging.schedules import check_beta, on_device
 

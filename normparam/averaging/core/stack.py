@@ -11,10 +11,10 @@ from torch import Tensor
 
 from normparam._torch.fused import SKIPS_ON_FLAG, lerp_unless
 from normparam._torch.runtime import foreach_copy_
-from normparam.averaging.clock import Tick
-from normparam.averaging.records import Record
-from normparam.averaging.rounding import lerp_stochastically
-from normparam.averaging.sources import Live
+from normparam.averaging.core.clock import Tick
+from normparam.averaging.core.records import Record
+from normparam.averaging.core.rounding import lerp_stochastically
+from normparam.averaging.core.sources import Live
 from normparam.linalg.matrix import working_dtype
 
 _SMALL = 2**14  # tensors up to this size are packed, since a call costs more than their arithmetic

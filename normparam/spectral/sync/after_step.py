@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.hooks import has_step_hooks
 from normparam._torch.runtime import calls_hooks, uncompiled
-from normparam.spectral.triggers import advance_once, stepping
+from normparam.spectral.sync.optimizers import advance_once, stepping
 
 Call = Callable[[Tensor | None], None]
 

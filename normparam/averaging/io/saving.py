@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from normparam._torch.modules import EXTRA_STATE_KEY, Load, join
 from normparam._torch.wrappers import local, resolve, unwrap
-from normparam.averaging import importing, swapping
-from normparam.averaging.clock import Clock
+from normparam.averaging.core.clock import Clock
+from normparam.averaging.core.records import Record
+from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.io import importing
 from normparam.averaging.options import Options
-from normparam.averaging.records import Record
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.use import swapping
 from normparam.checkpoints import native
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
-from normparam.spectral.derived import hooks_inputs, layers_of, scaled_names
+from normparam.weights.computed import hooks_inputs, layers_of, scaled_names
 
 
 class KeyPath:

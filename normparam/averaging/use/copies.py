@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from normparam._torch.hooks import Transient, after_load
 from normparam._torch.modules import call_hooks_of, parameters_of
 from normparam._torch.runtime import foreach_copy_, is_capturing
-from normparam.averaging.companions import Companions, has_own_modes, structure_of
-from normparam.averaging.guard import Verdict
-from normparam.averaging.records import Record
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.core.guard import Verdict
+from normparam.averaging.core.records import Record
+from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.use.attributes import Companions, has_own_modes, structure_of
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.carrying import mark
-from normparam.spectral.derived import layers_of, rerun_hooks, solve_afresh
-from normparam.spectral.fold import independent_copy
+from normparam.weights.computed import layers_of, rerun_hooks, solve_afresh
+from normparam.weights.copying import independent_copy
+from normparam.weights.walk import mark
 
 _SAMPLE = 8
 

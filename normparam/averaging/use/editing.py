@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.wrappers import local
-from normparam.averaging import guard
-from normparam.averaging.companions import Companions, caches_of
-from normparam.averaging.mirrors import fresh_copy
-from normparam.averaging.records import Record
-from normparam.averaging.sources import Inventory
-from normparam.averaging.swapping import swapped
-from normparam.averaging.tracker import Attributes, Tracker
+from normparam.averaging.core import guard
+from normparam.averaging.core.records import Record
+from normparam.averaging.core.sources import Inventory
+from normparam.averaging.core.tracker import Attributes, Tracker
+from normparam.averaging.use.attributes import Companions, caches_of
+from normparam.averaging.use.copies import fresh_copy
+from normparam.averaging.use.swapping import swapped
 from normparam.checkpoints.mean import first_difference, shapes_of
-from normparam.spectral.carrying import ATOMS
-from normparam.spectral.derived import layers_of
-from normparam.spectral.fold import attributes_of
+from normparam.weights.computed import layers_of
+from normparam.weights.copying import attributes_of
+from normparam.weights.walk import ATOMS
 
 
 @contextlib.contextmanager

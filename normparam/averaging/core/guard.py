@@ -14,12 +14,12 @@ from torch import Tensor
 from normparam._torch.fused import lengths
 from normparam._torch.lists import lists_of
 from normparam._torch.wrappers import is_sharded, local
-from normparam.averaging.sources import Inventory, Source
+from normparam.averaging.core.sources import Inventory, Source
 from normparam.checkpoints.mean import is_blendable
 from normparam.linalg.matrix import autocast_off
 
 if TYPE_CHECKING:
-    from normparam.averaging.records import Record
+    from normparam.averaging.core.records import Record
 
 
 def _extremes(tensors: list[Tensor]) -> Sequence[Tensor]:

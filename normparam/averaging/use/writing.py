@@ -14,13 +14,14 @@ from normparam._torch.hooks import Transient
 from normparam._torch.lists import lists_of, members_of, with_members
 from normparam._torch.modules import pre_hooks_of
 from normparam._torch.wrappers import is_sharded, local, whole
-from normparam.averaging.sources import Source
+from normparam.averaging.core.sources import Source
 from normparam.checkpoints.reading import gains
 from normparam.linalg.matrix import flatten, no_autocast, on_host, working_dtype
-from normparam.spectral import derived, targets
+from normparam.spectral import targets
 from normparam.spectral.base import ours_in
 from normparam.spectral.norm import Norm
 from normparam.spectral.raw import Constant, Passthrough
+from normparam.weights import computed as derived
 
 
 def _members(source: Source) -> list[nn.Module]:

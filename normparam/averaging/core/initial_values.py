@@ -20,10 +20,10 @@ from torch.utils.hooks import RemovableHandle
 from normparam._torch.hooks import after_load
 from normparam._torch.runtime import is_capturing, uncompiled
 from normparam._torch.wrappers import local
-from normparam.averaging.sources import Source
+from normparam.averaging.core.sources import Source
 from normparam.linalg.exact import true_norm
 from normparam.linalg.matrix import flatten, on_host
-from normparam.spectral.derived import stock_spectral
+from normparam.weights.computed import stock_spectral
 
 _FITTED = 0.7  # one iteration takes both cosines above this; random vectors are far below it
 

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from normparam._torch.runtime import is_capturing
 from normparam._torch.wrappers import is_fsdp, local
-from normparam.averaging import guard, seeding
-from normparam.averaging.clock import Clock, DeviceClock, HostClock
+from normparam.averaging.core import guard
+from normparam.averaging.core import initial_values as seeding
+from normparam.averaging.core.clock import Clock, DeviceClock, HostClock
+from normparam.averaging.core.records import Record, reconcile
+from normparam.averaging.core.sources import Inventory, reshard
+from normparam.averaging.core.stack import Stack
 from normparam.averaging.options import Options
-from normparam.averaging.records import Record, reconcile
-from normparam.averaging.sources import Inventory, reshard
-from normparam.averaging.stack import Stack
 from normparam.linalg.matrix import autocast_off
 
 Attributes = dict[tuple[str, str], Any]

@@ -9,9 +9,9 @@ from torch import nn
 
 from normparam._torch.runtime import frames, is_eager
 from normparam._torch.wrappers import is_flattened
-from normparam.spectral import arrival
 from normparam.spectral.advance import STALE, settle
 from normparam.spectral.base import Parametrization
+from normparam.spectral.sync import loaders as arrival
 
 if TYPE_CHECKING:
     from normparam.spectral.norm import Norm

@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normparam._torch.wrappers import whole
+from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.schedules import PowerFunction
-from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
 

@@ -22,9 +22,9 @@ from normparam._torch.stock_norms import hooks_of, is_spectral
 from normparam._torch.wrappers import is_sharded
 from normparam.checkpoints import native
 from normparam.linalg.matrix import check_weight
-from normparam.spectral import ties
 from normparam.spectral.base import Parametrization, evaluate, ours_in
 from normparam.spectral.layer import share
+from normparam.spectral.sync import ties
 
 
 class Registered(Parametrization):

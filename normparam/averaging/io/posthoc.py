@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from normparam.averaging.io.snapshots import read_folder, read_tensors
 from normparam.averaging.schedules import exponent
-from normparam.averaging.snapshots import read_folder, read_tensors
 from normparam.checkpoints.mean import RunningMean
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from normparam._torch.layer_class import base_class
 from normparam._torch.modules import bare_copy
 from normparam._torch.wrappers import from_local, is_sharded, local
-from normparam.averaging import guard
+from normparam.averaging.core import guard
+from normparam.averaging.core.initial_values import first_value
+from normparam.averaging.core.sources import Inventory, Source
 from normparam.averaging.options import POLICIES, Options, Treatment
-from normparam.averaging.seeding import first_value
-from normparam.averaging.sources import Inventory, Source
 from normparam.checkpoints.mean import is_blendable
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.derived import layers_of
+from normparam.weights.computed import layers_of
 
 
 class Kind(NamedTuple):

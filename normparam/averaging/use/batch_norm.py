@@ -19,9 +19,9 @@ from normparam._checks import check_count
 from normparam._torch.modules import buffers_of, in_mode, is_batch_norm, join
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import unwrap
-from normparam.averaging.editing import lent
-from normparam.averaging.tracker import Tracker
-from normparam.spectral.derived import layers_of
+from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.use.editing import lent
+from normparam.weights.computed import layers_of
 
 Forward = Callable[[nn.Module, Any], object]
 STATISTICS = ("running_mean", "running_var")

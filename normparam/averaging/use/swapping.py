@@ -13,12 +13,12 @@ from torch import Tensor
 
 from normparam._torch.modules import buffers_of
 from normparam._torch.wrappers import is_sharded, local
-from normparam.averaging import imposing
-from normparam.averaging.companions import Companions, caches_of
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.use import writing as imposing
+from normparam.averaging.use.attributes import Companions, caches_of
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.derived import layers_of, rerun_hooks, solve_afresh
-from normparam.spectral.fold import attributes_of
+from normparam.weights.computed import layers_of, rerun_hooks, solve_afresh
+from normparam.weights.copying import attributes_of
 
 
 def _memory(tensor: Tensor) -> Tensor:

@@ -12,18 +12,18 @@ from torch import Tensor
 from normparam._checks import check_count
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam._torch.wrappers import is_sharded, local, resolve, sharded_like, unwrap
-from normparam.averaging import guard
-from normparam.averaging.clock import Clock
-from normparam.averaging.records import Record
+from normparam.averaging.core import guard
+from normparam.averaging.core.clock import Clock
+from normparam.averaging.core.records import Record
+from normparam.averaging.core.sources import Inventory
+from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.schedules import Constant
-from normparam.averaging.sources import Inventory
-from normparam.averaging.swapping import preserved
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.use.swapping import preserved
 from normparam.checkpoints import fold_state_dict
 from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.derived import solve_afresh
-from normparam.spectral.fold import independent_copy
+from normparam.weights.computed import solve_afresh
+from normparam.weights.copying import independent_copy
 
 _NESTS = ("params_ema", "state_dict_ema", "model_ema", "G_ema", "g_ema", "generator_ema", "ema")
 _COUNTERS = ("optimization_step", "num_updates")  # diffusers' and torch_ema's

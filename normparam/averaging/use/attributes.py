@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from normparam._torch.modules import buffers_of, call_hooks_of, is_saved
-from normparam.averaging.tracker import Attributes, Tracker
+from normparam.averaging.core.tracker import Attributes, Tracker
 from normparam.spectral.base import Parametrization
-from normparam.spectral.carrying import ATOMS, mark, survey
-from normparam.spectral.derived import layers_of
-from normparam.spectral.fold import attributes_of, carrier_for, carry, parts_of
+from normparam.weights.computed import layers_of
+from normparam.weights.copying import attributes_of, carrier_for, carry, parts_of
+from normparam.weights.walk import ATOMS, mark, survey
 
 
 def structure_of(tracker: Tracker) -> list[Any]:

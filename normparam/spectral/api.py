@@ -14,11 +14,11 @@ from normparam._torch.modules import in_mode, parameters_of
 from normparam._torch.runtime import uncompiled
 from normparam.linalg.matrix import autocast_off
 from normparam.spectral.advance import advance_norms
+from normparam.spectral.external_state import advance_outside
 from normparam.spectral.matrix_norm import SpectralNorm
 from normparam.spectral.norm import Norm
-from normparam.spectral.outside import advance_outside
-from normparam.spectral.ties import is_tied
-from normparam.spectral.triggers import note_call
+from normparam.spectral.sync.optimizers import note_call
+from normparam.spectral.sync.ties import is_tied
 
 M = TypeVar("M", bound=nn.Module)
 

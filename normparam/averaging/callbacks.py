@@ -12,8 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.modules import Load
 from normparam._torch.wrappers import is_sharded, sharded_like, whole
-from normparam.averaging import imposing, saving, swapping
+from normparam.averaging.io import saving
 from normparam.averaging.model_average import ModelAverage, refresh, tracker_of
+from normparam.averaging.use import swapping
+from normparam.averaging.use import writing as imposing
 
 
 class Keeper:

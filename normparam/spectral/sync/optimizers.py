@@ -34,8 +34,9 @@ from normparam._torch.runtime import (
     version_of,
 )
 from normparam._torch.wrappers import is_sharded
-from normparam.spectral import optimizer_state, strays
 from normparam.spectral.advance import advance_norms
+from normparam.spectral.sync import optimizer_state
+from normparam.spectral.sync import untrained as strays
 
 if TYPE_CHECKING:
     from normparam.spectral.norm import Norm

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.runtime import map_leaves
-from normparam.averaging.companions import has_own_modes
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.use.attributes import has_own_modes
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.derived import rerun_hooks
+from normparam.weights.computed import rerun_hooks
 
 _NO_MEMORY = re.compile("out of memory|allocate memory|not enough memory|ALLOC_FAILED")
 

@@ -15,7 +15,7 @@ from normparam.linalg.batched import Job
 from normparam.linalg.state import State
 from normparam.spectral.advance import advance_jobs
 from normparam.spectral.norm import Norm
-from normparam.spectral.triggers import note_call
+from normparam.spectral.sync.optimizers import note_call
 
 
 def jobs_outside(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Job]:

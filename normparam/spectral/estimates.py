@@ -13,9 +13,9 @@ from normparam._torch.runtime import uncompiled
 from normparam._torch.wrappers import is_sharded
 from normparam.linalg.estimate import power_sigmas
 from normparam.linalg.matrix import no_autocast, working_dtype
-from normparam.spectral.derived import layers_of
 from normparam.spectral.norm import Norm
 from normparam.spectral.sharded import sigma_for
+from normparam.weights.computed import layers_of
 
 
 def is_usual(norm: Norm, weight: Tensor) -> bool:

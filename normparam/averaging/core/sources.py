@@ -25,9 +25,9 @@ from normparam._torch.wrappers import is_fsdp, is_sharded, local
 from normparam.linalg.estimate import power_sigmas, scale_factor
 from normparam.linalg.matrix import no_autocast
 from normparam.linalg.state import State
-from normparam.spectral.derived import applied, derived_names, hooks_inputs, layers_of, raw_tensors
+from normparam.spectral.estimates import is_usual
 from normparam.spectral.norm import Norm
-from normparam.spectral.tracked import is_usual
+from normparam.weights.computed import applied, derived_names, hooks_inputs, layers_of, raw_tensors
 
 _FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 

@@ -24,10 +24,10 @@ from normparam._torch.modules import (
     pre_hooks_of,
 )
 from normparam._torch.wrappers import is_fsdp, unwrap
-from normparam.spectral import derived
 from normparam.spectral.base import Parametrization
-from normparam.spectral.carrying import ATOMS, CODE, Carrier
-from normparam.spectral.derived import derived_names, layers_of, raw_tensors
+from normparam.weights import computed as derived
+from normparam.weights.computed import derived_names, layers_of, raw_tensors
+from normparam.weights.walk import ATOMS, CODE, Carrier
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -1,0 +1,1 @@
+"""The tracker, which owns the averages, and its parts."""

@@ -1,0 +1,1 @@
+"""Tools for the weights of any model. Nothing here knows our norms."""
