@@ -254,6 +254,10 @@ def sharding(kind):
 def on_two_ranks(rank, folder, fsdp):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    # transformers 4.57 loads its optimizer onto "cpu:0", which torch cannot restore to.
+    torch.serialization.register_package(
+        9, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
+    )
     runs = []
     for resume in (None, str(folder / "checkpoint-4")):
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,10 +1,12 @@
-"""What some of the torch versions that we admit cannot do, found by trying it."""
+"""What some of the versions that we admit cannot do."""
 
 import io
 import pickle
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.version import Version
 
 
 def _reads_old_format():
@@ -21,3 +23,9 @@ READS_OLD_FORMAT = _reads_old_format()
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
 )
+
+
+def needs(package, least, otherwise):
+    found = metadata.version(package)
+    reason = f"{package} is {found}, and {otherwise}"
+    return pytest.mark.skipif(Version(found) < Version(least), reason=reason)

@@ -9,6 +9,7 @@ import torch
 from commanding import refused, run
 from torch import nn
 from transformers import MixtralConfig, MixtralForCausalLM
+from versions import needs
 
 from normparam import soup
 
@@ -72,6 +73,7 @@ def test_the_merged_mean_is_the_mean_of_the_merged(settings):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@needs("transformers", "5", "its Mixtral has no stacked experts")
 def test_stacked_experts():
     def build():
         torch.manual_seed(0)

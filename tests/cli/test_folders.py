@@ -77,7 +77,7 @@ def test_the_last_checkpoints_of_a_run(save):
     assert AutoTokenizer.from_pretrained("out").convert_tokens_to_ids("hi") == 1
     names = {path.name for path in Path("out").iterdir() if not path.name.startswith("model")}
     expected = {"config.json", "tokenizer.json", "tokenizer_config.json"}
-    assert names - {"generation_config.json"} == expected
+    assert names - {"generation_config.json", "special_tokens_map.json"} == expected
 
 
 def test_the_mix():

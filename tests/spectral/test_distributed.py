@@ -17,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from versions import needs
 
 from normparam import (
     ModelAverage,
@@ -351,6 +352,7 @@ def _accelerate_fsdp2(rank):
     assert_same_layers(gathered(model), expected)
 
 
+@needs("accelerate", "1.16", "its loader fails on any model with a buffer")
 def test_accelerates_fsdp2_loader(ranks):
     ranks.run(_accelerate_fsdp2)
 

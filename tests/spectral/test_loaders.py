@@ -13,7 +13,6 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.parametrize import register_parametrization
 from torch.optim import swa_utils
-from transformers import initialization
 
 from normparam import (
     ConvSpectralNorm,
@@ -26,6 +25,7 @@ from normparam import (
 from normparam.checkpoints import to_torch_layout
 from normparam.layers import MultiScaleDiscriminator
 
+INITIALISERS = getattr(transformers, "initialization", nn.init)  # 4.57 uses torch's own
 X = torch.linspace(-1, 1, 30).view(3, 10)
 WRAPS = {
     "plain": lambda layer: layer,
@@ -67,7 +67,7 @@ class Model(transformers.PreTrainedModel):
 
     def _init_weights(self, module):
         if isinstance(module, nn.Linear):
-            initialization.normal_(module.weight, 0, 0.1)
+            INITIALISERS.normal_(module.weight, 0, 0.1)
 
     def forward(self, x):
         return self.net(x)
