@@ -18,7 +18,6 @@ from benchmarks.harness import Setup, table
 from benchmarks.workloads import WRAPS, Wrap, mlp, normalize
 from normparam import ModelAverage
 from normparam.linalg import batched
-from normparam.spectral import advance
 
 WIDTHS = (256, 320, 512, 384, 256, 640, 448, 256, 512, 288, 256, 768, 320, 256, 512, 384, 256)
 
@@ -127,7 +126,7 @@ def advances_per_step(loop: str, steps: int = 50) -> float:
     model, x = mlp(2, 8, 4)
     optimizer = torch.optim.SGD(normalize(model, WRAPS["ours"]).parameters(), 1e-3)
     step = LOOPS[loop](model, optimizer, lambda: model(x).sum().backward())
-    with mock.patch.object(advance, "next_states", wraps=batched.next_states) as spy:
+    with mock.patch.object(batched, "next_states", wraps=batched.next_states) as spy:
         for _ in range(steps):
             step()
     return sum(len(call.args[0]) for call in spy.call_args_list) / (2 * steps)

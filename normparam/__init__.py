@@ -13,7 +13,10 @@ from normparam.spectral.estimates import norms
 from normparam.spectral.matrix_norm import SN, SpectralNorm
 from normparam.spectral.raw import raw_weights
 from normparam.spectral.scaled import ScaledLR
+from normparam.spectral.sync.follower import connect as _connect
 from normparam.weights.copying import fold
+
+_connect()
 
 __version__ = "0.2.0"
 

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any
-
-from torch import Tensor, nn
 
 
 def check_count(name: str, value: int, least: int = 1) -> int:
@@ -31,18 +27,3 @@ def check_positive(name: str, value: object, also: str = "") -> float:
 def check_flag(name: str, value: object) -> bool:
     """Anything that Python reads as true or false."""
     return bool(value)
-
-
-def check_rules(name: str, given: Any, subject: str) -> list[Any] | None:
-    """One filter or several, as a list. A function among them is given a name and a `subject`."""
-    if given is None:
-        return None
-    many = isinstance(given, Iterable) and not isinstance(given, str | type | nn.Module | Tensor)
-    rules = list(given) if many else [given]
-    for rule in rules:
-        if isinstance(rule, nn.Module) or not (isinstance(rule, str) or callable(rule)):
-            raise TypeError(
-                f"{name} holds a {type(rule).__name__} object. Pass layer types, name patterns, "
-                f"or functions of (name, {subject})."
-            )
-    return rules

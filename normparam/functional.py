@@ -13,6 +13,7 @@ from normparam.linalg.matrix import check_weight, sides
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
 from normparam.spectral.external_state import jobs_outside
+from normparam.spectral.sync.registry import note_advanced
 
 __all__ = ["advance_buffers", "init_state", "normalize", "power_step"]
 
@@ -53,7 +54,7 @@ def power_step(weight: Tensor, state: Tensor, *, dim: int = 0) -> Tensor:
     blank = NormSpec(dim).blank_state(weight, 1)
     # No weight has a fingerprint of NaN, so every finite one counts as moved.
     start = State(state.detach().clone(), blank.fingerprint * torch.nan, blank.correction)
-    return next_states([Job(NormSpec(dim), weight.detach(), start)])[0].vectors
+    return next_states([Job(NormSpec(dim), weight.detach(), start)], "other")[0].vectors
 
 
 def normalize(
@@ -88,7 +89,12 @@ def advance_buffers(
         buffers: the buffers before it, by name.
     """
     jobs = jobs_outside(model, {**params, **buffers})
+    if not torch.compiler.is_compiling():  # its guards would read a weak dictionary
+        for path in jobs:
+            note_advanced(model.get_submodule(path))
     keys = [f"{path}.{field}" for path in jobs for field in State._fields]
     # Cloned, because a group's results are views of one tensor.
-    fresh = [tensor.clone() for state in next_states([*jobs.values()]) for tensor in state]
+    fresh = [
+        tensor.clone() for state in next_states([*jobs.values()], "gradient") for tensor in state
+    ]
     return {**buffers, **dict(zip(keys, fresh, strict=True))}

@@ -13,7 +13,7 @@ except ImportError as error:
         "normparam.lightning needs Lightning. Install normparam[lightning]."
     ) from error
 
-from normparam.averaging.callbacks import Keeper
+from normparam.averaging.callbacks import CallbackCore
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.options import Beta
 
@@ -44,18 +44,18 @@ class ModelAverageCallback(Callback):
         evaluate_average: bool = True,
         **options: Any,
     ) -> None:
-        self._keeper = Keeper(beta=beta, start_iteration=start_iteration, **options)
+        self._core = CallbackCore(beta=beta, start_iteration=start_iteration, **options)
         self._submodule, self._optimizer_index = submodule, optimizer_index
         self._evaluate_average = evaluate_average
         self._restored = False
 
     @property
     def average(self) -> ModelAverage | None:
-        return self._keeper.average
+        return self._core.average
 
     @average.setter
     def average(self, average: ModelAverage | None) -> None:
-        self._keeper.average = average
+        self._core.average = average
 
     @property
     def state_key(self) -> str:
@@ -72,7 +72,7 @@ class ModelAverageCallback(Callback):
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         weights_only = args[0] if args else kwargs.get("weights_only")
-        with self._keeper.saving(average=bool(weights_only) and self._evaluate_average):
+        with self._core.saving(average=bool(weights_only) and self._evaluate_average):
             save(filepath, *args, **kwargs)
 
     def _has_other_weights(self, trainer: Trainer) -> bool:
@@ -82,7 +82,7 @@ class ModelAverageCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_other_weights(trainer):
             self.average = None
-        average = self._keeper.ready(pl_module.get_submodule(self._submodule))
+        average = self._core.ready(pl_module.get_submodule(self._submodule))
         self._restored = True
         own = {id(parameter) for parameter in average.parameters()}
         optimizers = [
@@ -96,17 +96,17 @@ class ModelAverageCallback(Callback):
                 f"No chosen optimizer trains {self._submodule or 'the model'}, so its average "
                 "would never move. Check submodule and optimizer_index."
             )
-        self._keeper.attach(average.module, optimizers[0])
+        self._core.attach(average.module, optimizers[0])
 
     def _detach(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._keeper.detach()
+        self._core.detach()
 
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluate_average and not self._has_other_weights(trainer):
-            self._keeper.swap_in(pl_module.get_submodule(self._submodule))
+            self._core.swap_in(pl_module.get_submodule(self._submodule))
 
     def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._keeper.swap_out()
+        self._core.swap_out()
 
     on_train_end = _detach
     on_validation_start = on_test_start = on_predict_start = _swap_in
@@ -119,7 +119,7 @@ class ModelAverageCallback(Callback):
         self._detach(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._keeper.state()
+        return self._core.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._keeper.loaded, self._restored = dict(state_dict), True
+        self._core.loaded, self._restored = dict(state_dict), True

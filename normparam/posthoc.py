@@ -1,6 +1,21 @@
 """Post-hoc EMA: choose the averaging width after training."""
 
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
 from normparam.averaging.io.posthoc import reconstruct
-from normparam.averaging.io.snapshots import save_snapshot
+from normparam.averaging.io.snapshots import write_snapshots
+from normparam.averaging.model_average import ModelAverage, tracker_of
 
 __all__ = ["reconstruct", "save_snapshot"]
+
+
+def save_snapshot(average: ModelAverage, folder: str | os.PathLike[str]) -> list[Path]:
+    """Write each `power_function` average as it is now into `folder`, and return the files.
+
+    Each file appears whole or not at all. Before `start_iteration` has passed there is no
+    average, and nothing is written. With a sharded model, call it on all ranks: rank 0 writes.
+    """
+    return write_snapshots(tracker_of(average), folder)

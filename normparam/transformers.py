@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 try:
-    from transformers import Trainer, TrainerCallback
+    from transformers import TrainerCallback
 except ImportError as error:
     raise ImportError(
         "normparam.transformers needs transformers. Install normparam[transformers]."
     ) from error
 
-from normparam._torch.runtime import frames
-from normparam.averaging.callbacks import Keeper, load_live
+from normparam._torch.frames import trainer_call
+from normparam.averaging.callbacks import CallbackCore, load_live
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.options import Beta
 from normparam.averaging.schedules import ramp
@@ -39,9 +39,8 @@ def _is_frozen(name: str, tensor: Tensor) -> bool:
 
 def _running() -> tuple[Any, str | None]:
     """The Trainer and the folder that it resumes from. It tells its callbacks neither."""
-    for names in (frame.f_locals for frame in frames()):
-        if isinstance(names.get("self"), Trainer) and "resume_from_checkpoint" in names:
-            return names["self"], names["resume_from_checkpoint"]
+    if (call := trainer_call()) is not None:
+        return call
     raise RuntimeError(
         "ModelAverageCallback was called outside Trainer.train(). In a loop of your own, use "
         "ModelAverage(model).attach(optimizer)."
@@ -76,20 +75,20 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         evaluate_average: bool = True,
         **options: Any,
     ) -> None:
-        self._keeper = Keeper(beta=beta, start_iteration=start_iteration, **options)
+        self._core = CallbackCore(beta=beta, start_iteration=start_iteration, **options)
         self._evaluate_average = evaluate_average
         self._chooses = not options.keys() & {"include", "exclude"}
         self._undo = contextlib.ExitStack()
 
     @property
     def average(self) -> ModelAverage | None:
-        return self._keeper.average
+        return self._core.average
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
     ) -> None:
         self._undo.close()  # an earlier run may have been interrupted
-        (trainer, folder), keeper = _running(), self._keeper
+        (trainer, folder), core = _running(), self._core
         if sum(isinstance(c, ModelAverageCallback) for c in trainer.callback_handler.callbacks) > 1:
             raise ValueError(
                 "A Trainer takes one ModelAverageCallback. For several averages, give it a list "
@@ -105,11 +104,11 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         if self._chooses:
             # One that the optimizer holds may be thawed later.
             held = [p for group in optimizer.param_groups for p in group["params"]]
-            keeper.arguments["exclude"] = _is_frozen if all(p.requires_grad for p in held) else None
+            core.arguments["exclude"] = _is_frozen if all(p.requires_grad for p in held) else None
         load_live(model, stored.get("live", {}))
-        keeper.average, keeper.loaded = None, stored.get("average", {})
-        keeper.attach(model, optimizer)
-        self._undo.callback(keeper.detach)
+        core.average, core.loaded = None, stored.get("average", {})
+        core.attach(model, optimizer)
+        self._undo.callback(core.detach)
         # No event comes before an evaluation or a save.
         self._wrap(trainer, "save_model", functools.partial(self._save, args))
         if self._evaluate_average:
@@ -125,7 +124,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         own[name] = functools.wraps(method)(functools.partial(around, method))
 
     def _evaluate(self, model: nn.Module, run: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        with self._keeper.evaluating(model):
+        with self._core.evaluating(model):
             return run(*args, **kw)
 
     def _save(
@@ -136,15 +135,15 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         *rest: Any,
         **kwargs: Any,
     ) -> None:
-        keeper = self._keeper
-        with keeper.saving(self._evaluate_average):
+        core = self._core
+        with core.saving(self._evaluate_average):
             save(output_dir, *rest, **kwargs)
         if output_dir is None or not kwargs.get("_internal_call") or args.save_only_model:
             return
-        with keeper.saving(average=False):
-            stored = {"average": keeper.state(args.should_save)}
+        with core.saving(average=False):
+            stored = {"average": core.state(args.should_save)}
             if self._evaluate_average:
-                stored["live"] = keeper.live_state(args.should_save)
+                stored["live"] = core.live_state(args.should_save)
         if args.should_save:
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             with atomically(Path(output_dir, TRAINER_FILE)) as scratch, scratch.open("wb") as file:
@@ -154,12 +153,12 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any
     ) -> None:
         self._undo.close()
-        keeper = self._keeper
+        core = self._core
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            keeper.loaded = _stored(state.best_model_checkpoint).get("average", {})
-            if not keeper.loaded:  # the Trainer has loaded the scored weights
-                return keeper.ready(model).restart()
-        average = keeper.ready(model)
+            core.loaded = _stored(state.best_model_checkpoint).get("average", {})
+            if not core.loaded:  # the Trainer has loaded the scored weights
+                return core.ready(model).restart()
+        average = core.ready(model)
         if self._evaluate_average:
             average.copy_to_model()
         return None

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from normparam.spectral.sync import optimizers as triggers
+from normparam.spectral.sync.registry import registry
 
 settings.register_profile(
     "seeded",
@@ -37,4 +37,4 @@ def scratch(tmp_path, monkeypatch):
 @pytest.fixture
 def alone(monkeypatch):
     """Forget earlier tests' models. Steps look in on those that live, and counts see that."""
-    monkeypatch.setattr(triggers, "_watched", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(registry, "records", weakref.WeakKeyDictionary())

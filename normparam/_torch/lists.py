@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,38 +12,6 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.modules import children_of, has_hooks
-from normparam._torch.runtime import frames
-
-
-class Registration(NamedTuple):
-    """The arguments of a `register_parametrization` call in progress."""
-
-    layer: nn.Module
-    name: str
-    member: nn.Module
-
-
-def _frame_of(name: str) -> FrameType | None:
-    """The innermost running call of the function `name` of torch's `parametrize` module."""
-    own = vars(parametrize)
-    return next((f for f in frames() if f.f_globals is own and f.f_code.co_name == name), None)
-
-
-def registration() -> Registration | None:
-    """The `register_parametrization` call in progress, if there is one.
-
-    torch never tells a parametrization its layer, and its hooks fire only after the layer has been
-    changed, or not at all. The call's own arguments are there before anything has happened.
-    """
-    frame = _frame_of("register_parametrization")
-    if frame is None:
-        return None
-    return Registration(*(frame.f_locals[n] for n in ("module", "tensor_name", "parametrization")))
-
-
-def is_list_running() -> bool:
-    """Whether the caller was reached through a `ParametrizationList`'s forward."""
-    return _frame_of("forward") is not None
 
 
 def lists_of(layer: nn.Module) -> dict[str, ParametrizationList]:

@@ -108,11 +108,6 @@ def convolve(layer: Any, input: Tensor, kernel: Tensor) -> Tensor:
     return output
 
 
-def join(path: str, name: str) -> str:
-    """The dotted name of `name` in the module at `path`."""
-    return f"{path}.{name}" if path and name else path or name
-
-
 @dataclass
 class Load:
     """One module's part of a `load_state_dict` call. `state` may be edited; children see that."""
@@ -163,7 +158,7 @@ PARAMETERS_FIELD = "_parameters"
 RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
 
 
-class Hooked(nn.Module):
+class Notified(nn.Module):
     """A module that is told of casts, loads and saves."""
 
     def _before_cast(self) -> None:

@@ -18,12 +18,6 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
-def pruned_names(module: nn.Module) -> list[str]:
-    """The tensors that torch's pruning recomputes before each forward."""
-    hooks = module._forward_pre_hooks.values()
-    return [hook._tensor_name for hook in hooks if hasattr(hook, "_tensor_name")]
-
-
 def replicate(model: nn.Module, copy: Callable[[Tensor], Tensor]) -> dict[nn.Module, nn.Module]:
     """Each module's replica, as `nn.parallel.replicate` builds it with `copy` as the broadcast.
 

@@ -59,13 +59,13 @@ def _skip(*_: Any) -> None:
     """Nothing is cached between calls, so there is nothing to store, refresh or flatten."""
 
 
-def overrides(base: type[nn.RNNBase]) -> dict[str, Any]:
-    """Class members for a parametrized subclass of `base`."""
+def overrides(base: type[nn.RNNBase], read: Callable[[Any, str], Tensor]) -> dict[str, Any]:
+    """Class members for a parametrized subclass of `base`, whose forward `read`s each weight."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return base.forward(self, *args, **kwargs)
-        weights = _evaluate(self)
+        weights = [read(self, name) for name in self._flat_weights_names]
         flatten = needs_flatten(weights[0]) and not torch.compiler.is_compiling()
         if flatten:
             # The flatten repoints each tensor's storage. Give it temporaries, or the parameters

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,7 +12,9 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from normparam._torch.wrappers import is_sharded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,6 +23,7 @@ _transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 # torch 2.9's compiler takes the public `is_exporting()` to be always true. 2.16 has no flag.
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 _batched = torch._C._functorch.is_legacy_batchedtensor
 
 foreach_copy_ = torch._foreach_copy_
@@ -34,7 +35,7 @@ def is_observed() -> bool:
 
     Someone else's dispatch mode does not count: a profiler must see the code that normally runs.
     """
-    if torch.compiler.is_compiling() or _transforming() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or _transforming() or _tracing():
         return True
     if _dispatch_modes():
         modes = _get_current_dispatch_mode_stack()
@@ -99,14 +100,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
     return cast(Callable[..., Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
 
 
-def frames() -> Iterator[FrameType]:
-    """The running calls, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def calls_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether torch has wrapped this `step`. accelerate's and Lightning's wrappers are not."""
     return bool(getattr(type(optimizer).step, "hooked", False))
@@ -120,14 +113,26 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def on_accumulate(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """Call `hook` when a gradient arrives, even if the parameter is frozen for now."""
     wanted = parameter.requires_grad
     parameter.requires_grad_(True)
     try:
-        handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
-        # `swap_tensors` leaves the table on the object but its C++ half on the old tensor.
-        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+        # `swap_tensors` leaves a table on the object but its C++ half on the old tensor, so each
+        # is assigned again.
+        if is_sharded(parameter):  # FSDP2 calls these hooks itself, and no others
+            handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
+            parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+        else:  # this kind fires under `autograd.grad` too
+            handle = parameter.register_hook(unserializable_hook(hook))
+            parameter._backward_hooks = parameter._backward_hooks
     finally:
         parameter.requires_grad_(wanted)
     return handle
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False on the meta device, and where someone has freed the tensor's memory."""
+    if tensor.is_meta or not tensor.numel() or tensor.layout is not torch.strided:
+        return False
+    return type(tensor) not in _PLAIN or tensor.untyped_storage().nbytes() > 0

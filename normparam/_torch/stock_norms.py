@@ -1,16 +1,16 @@
-"""torch's own spectral and weight norms: the two hooks and the parametrization."""
+"""torch's own spectral and weight norms, as hooks and as parametrizations, and its pruning."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations
+from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm as SpectralHook
 from torch.nn.utils.weight_norm import WeightNorm as WeightHook
-
-from normparam._torch.lists import lists_of, members_of, originals_of
 
 Hook = SpectralHook | WeightHook
 VECTOR_KEYS = ("_u", "_v")
@@ -36,46 +36,52 @@ def hook_value(layer: nn.Module, hook: Hook) -> Tensor:
     return value
 
 
+def _is_stock(hook: object, kind: Any) -> bool:
+    """A subclass that computes the weight in its own way does not count."""
+    return isinstance(hook, kind) and type(hook).compute_weight is kind.compute_weight
+
+
 def is_spectral(candidate: object) -> bool:
     """Whether a hook or a member is torch's spectral norm."""
-    return isinstance(candidate, SpectralHook | parametrizations._SpectralNorm)
+    return _is_stock(candidate, SpectralHook) or isinstance(
+        candidate, parametrizations._SpectralNorm
+    )
 
 
-def drop_hooks(layer: nn.Module) -> None:
-    """Remove both norms' hooks, and the state-dict hooks that rename keys for them."""
-    owners = (SpectralHook.__module__, WeightHook.__module__, parametrizations.__name__)
+def is_weight_norm(candidate: object) -> bool:
+    return _is_stock(candidate, WeightHook) or isinstance(candidate, parametrizations._WeightNorm)
+
+
+def vectors_of(member: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """The u and v of torch's parametrization. It has none on a vector."""
+    if isinstance(member, parametrizations._SpectralNorm) and hasattr(member, "_u"):
+        return member._u, member._v
+    return None
+
+
+def pruning_hooks(layer: nn.Module) -> dict[str, Any]:
+    """The hooks of torch's pruning, by tensor name."""
+    hooks = layer._forward_pre_hooks.values()
+    return {hook._tensor_name: hook for hook in hooks if isinstance(hook, BasePruningMethod)}
+
+
+def drop_hooks(layer: nn.Module, name: str, hooks: Sequence[object]) -> None:
+    """Remove the `hooks` that compute the tensor `name`, and those that rename its keys."""
     tables: list[dict[int, Any]] = [
         layer._forward_pre_hooks,
         layer._state_dict_hooks,
         layer._load_state_dict_pre_hooks,
     ]
     for table in tables:
-        for key, hook in list(table.items()):
-            if getattr(getattr(hook, "hook", hook), "__module__", None) in owners:
+        for key, entry in list(table.items()):
+            inner = getattr(entry, "hook", entry)
+            serves = getattr(inner, "fn", None)
+            if (
+                any(entry is hook for hook in hooks)
+                or (isinstance(serves, Hook) and serves.name == name)
+                or (
+                    getattr(inner, "__module__", None) == parametrizations.__name__
+                    and inspect.getclosurevars(inner).nonlocals.get("name") == name
+                )
+            ):
                 del table[key]
-
-
-def is_weight_norm(candidate: object) -> bool:
-    return isinstance(candidate, WeightHook | parametrizations._WeightNorm)
-
-
-def spectral_vectors(
-    layer: nn.Module,
-) -> Iterator[tuple[str, Callable[[], Tensor], int, Tensor, Tensor]]:
-    """For each of torch's spectral norms on the layer: its name, its input, its dim, u and v."""
-    for hook in hooks_of(layer).values():
-        if isinstance(hook, SpectralHook):
-            raw, u, v = (getattr(layer, name) for name in hook_tensors(hook))
-            yield hook.name, raw.detach, hook.dim, u, v
-    for name, plist in lists_of(layer).items():
-        members = members_of(plist)
-        for index, member in enumerate(members):
-            if isinstance(member, parametrizations._SpectralNorm) and hasattr(member, "_u"):
-
-                def read(plist: Any = plist, prefix: list[nn.Module] = members[:index]) -> Tensor:
-                    values = originals_of(plist)
-                    for earlier in prefix:
-                        values = [earlier(*values)]
-                    return values[0]
-
-                yield name, read, member.dim, member._u, member._v

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -34,39 +34,6 @@ def unwrap(module: nn.Module) -> nn.Module:
     while (name := wrapped_name(module)) is not None:
         module = module.get_submodule(name)
     return module
-
-
-class Resolved(NamedTuple):
-    """Where a state-dict key belongs in a model."""
-
-    key: str
-    """As the model spells it, wrappers included."""
-    plain: str
-    """Without any wrapper."""
-    layer: nn.Module
-    name: str
-    """What is left of the key below `layer`."""
-
-
-def resolve(model: nn.Module, key: str) -> Resolved:
-    """Follow `key` into `model`, whichever wrappers either was made under."""
-    rest, spelt, plain = key.split("."), [], []
-    while True:
-        if (wrapper := wrapped_name(model)) is not None:
-            spelt.append(wrapper)
-            model = model.get_submodule(wrapper)
-        elif (
-            len(rest) > 1
-            and rest[0] != "parametrizations"
-            and model._modules.get(rest[0]) is not None
-        ):
-            model = model.get_submodule(rest[0])
-            spelt.append(rest[0])
-            plain.append(rest.pop(0))
-        elif len(rest) > 1 and rest[0] in ("module", COMPILED_PREFIX):
-            del rest[0]
-        else:
-            return Resolved(".".join(spelt + rest), ".".join(plain + rest), model, ".".join(rest))
 
 
 def is_sharded(tensor: object) -> TypeGuard[DTensor]:

@@ -15,11 +15,10 @@ from normparam._torch.wrappers import is_sharded, sharded_like, whole
 from normparam.averaging.io import saving
 from normparam.averaging.model_average import ModelAverage, refresh, tracker_of
 from normparam.averaging.use import swapping
-from normparam.averaging.use import writing as imposing
 
 
-class Keeper:
-    """Builds the average late, lends it for evaluation, and saves it apart from the model."""
+class CallbackCore:
+    """Builds the average late, swaps it in for evaluation, and saves it apart from the model."""
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments
@@ -90,7 +89,7 @@ class Keeper:
         self.swap_out()
         try:
             if average and self.average is not None:
-                with swapping.as_live(tracker_of(self.average), 0):
+                with swapping.as_live(tracker_of(self.average), 0, in_place=True):
                     yield
             else:
                 yield
@@ -109,7 +108,7 @@ class Keeper:
         assert self.average is not None
         tracker = tracker_of(self.average)
         tracker.inventory.reshard()
-        behind = {id(p) for r in tracker.stored for p in imposing.parameters_behind(r.source)}
+        behind = {id(p) for r in tracker.stored for p in r.source.parameters()}
         state = {
             key: value.detach()
             for key, value in tracker.model.state_dict(keep_vars=True).items()
@@ -133,7 +132,7 @@ def _placed(state: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str
 
 
 def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Put back what `Keeper.live_state` gave."""
+    """Put back what `CallbackCore.live_state` gave."""
     if not state:
         return
     own = model.state_dict()

@@ -13,22 +13,22 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.hooks import after_load
-from normparam._torch.modules import EXTRA_STATE_KEY, Hooked, Load
+from normparam._torch.modules import EXTRA_STATE_KEY, Load, Notified
 from normparam._torch.runtime import is_capturing, uncompiled
 from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.io import importing, saving
 from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
 from normparam.averaging.use import batch_norm, editing, ensemble, swapping
-from normparam.averaging.use.copies import Mirrors
+from normparam.averaging.use.copies import Copies
 from normparam.checkpoints import native
-from normparam.spectral.sync import after_step as attaching
+from normparam.spectral.sync import after_step
 
 _FREE = {"beta": "schedules", **{n: n for n in ("start_iteration", "every", "check_finite")}}
 _FIXED = ("remove_wn_wrapper", "buffers", "device", "dtype", "include", "exclude", "capturable")
 
 
-class ModelAverage(Hooked):
+class ModelAverage(Notified):
     """Running averages of the weights that a model applies. Calling it runs the live model.
 
     An update is `average = beta * average + (1 - beta) * live`, in at least float32.
@@ -92,7 +92,7 @@ class ModelAverage(Hooked):
         self._start(Tracker(module, options.checked(module)))
 
     def _start(self, tracker: Tracker) -> None:
-        self._tracker, self._mirrors = tracker, Mirrors(tracker)
+        self._tracker, self._copies = tracker, Copies(tracker)
         self._attached: weakref.WeakKeyDictionary[Optimizer, RemovableHandle]
         self._attached = weakref.WeakKeyDictionary()
         after_load(self, refresh)
@@ -147,7 +147,7 @@ class ModelAverage(Hooked):
 
     @uncompiled
     def _model(self, index: int) -> nn.Module:
-        return self._mirrors.get(index)
+        return self._copies.get(index)
 
     def update_average(self) -> None:
         """Blend the live model into every average. Call it after each optimizer step."""
@@ -156,19 +156,19 @@ class ModelAverage(Hooked):
     @uncompiled
     def _update(self, overflow: Tensor | None) -> None:
         if self._tracker.update(overflow) and not is_capturing():
-            self._mirrors.refresh()
-            self._mirrors.release_idle()
+            self._copies.refresh()
+            self._copies.release_idle()
 
     def attach(self, optimizer: Optimizer) -> RemovableHandle:
         """Update after each real step of `optimizer`, and return a handle with `.remove()`."""
-        optimizer = attaching.innermost(optimizer)
+        optimizer = after_step.innermost(optimizer)
         earlier = self._attached.get(optimizer)
         if earlier is not None and earlier.id in (earlier.hooks_dict_ref() or ()):
             raise ValueError(
                 "This average is already attached to this optimizer, and would update twice a "
                 "step. Attach once."
             )
-        self._attached[optimizer] = attaching.after_each_step(optimizer, self._update)
+        self._attached[optimizer] = after_step.after_each_step(optimizer, self._update)
         return self._attached[optimizer]
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
@@ -270,7 +270,7 @@ class ModelAverage(Hooked):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
-        del state["_mirrors"], state["_attached"]
+        del state["_copies"], state["_attached"]
         return {**state, "_tracker": saving.pickled(self._tracker), "_format": native.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -285,4 +285,4 @@ def tracker_of(average: ModelAverage) -> Tracker:
 
 
 def refresh(average: ModelAverage) -> None:
-    average._mirrors.refresh()  # noqa: SLF001
+    average._copies.refresh()  # noqa: SLF001

@@ -11,16 +11,12 @@ from torch import nn
 from normparam._torch.layer_class import base_class
 from normparam.averaging.core.records import stack_layers
 from normparam.averaging.core.sources import Inventory
-from normparam.checkpoints.mean import (
-    first_difference,
-    is_blendable,
-    is_quantized,
-    shapes_of,
-    shares,
-)
+from normparam.checkpoints.mean import first_difference, shapes_of, shares
 from normparam.linalg.matrix import autocast_off, working_dtype
-from normparam.weights.computed import layers_of, rerun_hooks
-from normparam.weights.copying import fold
+from normparam.weights.blending import is_blendable, pruned_mean, role_of
+from normparam.weights.computed import Pruned, computed_in, refresh_all
+from normparam.weights.copying import independent_copy, warn_if_pretrained
+from normparam.weights.naming import join, layers_of
 
 
 def _other_layer(first: nn.Module, other: nn.Module) -> str | None:
@@ -35,7 +31,8 @@ def _other_layer(first: nn.Module, other: nn.Module) -> str | None:
 def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) -> nn.Module:
     """A new plain model, in eval mode, whose weights are the mean of those that `models` apply.
 
-    Integer and boolean buffers, and a sketch's signs, are the first model's.
+    Integer and boolean buffers, and a sketch's signs, are the first model's. Pruned models stay
+    pruned wherever all of them are.
 
     Args:
         models: of one architecture, normalized or not. They are not changed.
@@ -72,7 +69,14 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
                 stacklevel=2,
             )
             break
-    result = fold(members[0]).eval()
+    result = independent_copy(members[0], plain=True).eval()
+    warn_if_pretrained(members[0], "Average their folders with `normparam average`.")
+    pruned = {
+        join(path, name): each
+        for path, layer in layers_of(result)
+        for name, each in computed_in(layer, pruned=True).items()
+        if isinstance(each, Pruned)
+    }
     for source in Inventory(result, True).sources:
         target = source.value()
         for number, state in enumerate(states):
@@ -87,15 +91,15 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
         ]
         rows = stack_layers([(source, value) for value in values])[source.attribute]
         same = (rows == rows[0]).all(0)
-        if is_quantized(source.name, target) and not same.all():
+        role = role_of(source.attribute, source.raw(), source.layer)
+        if role == "codes" and not same.all():
             raise ValueError(
                 f"{source.name} is quantized, and differs between the models. Average them before "
                 "quantizing."
             )
-        if source.attribute in getattr(source.layer, "never_average", ()) or not is_blendable(
-            target
-        ):
-            if is_blendable(target) and not same.all():
+        if role != "value":
+            is_told = is_blendable(target) or role == "structure"
+            if is_told and source.name.removesuffix("_mask") not in pruned and not same.all():
                 warnings.warn(
                     f"The models differ in {source.name}, which cannot be blended, so the soup "
                     "has the first one's. Start all of them from one initialisation.",
@@ -106,6 +110,19 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
         if not (same | mean.isfinite()).all():
             raise ValueError(f"{source.name} is not finite in one of the models. Leave it out.")
         target.copy_(torch.where(same, rows[0], mean))
-    for layer in result.modules():
-        rerun_hooks(layer)
+    for name, each in pruned.items():
+        raw, mask = (tensor.detach() for tensor in each.raws())
+        masks = [state[f"{name}_mask"].to(mask) for state in states]
+        if not all(torch.equal(own, mask) for own in masks):
+            raws = [
+                state[f"{name}_orig"].to(raw.device, working_dtype(raw.dtype)) for state in states
+            ]
+            mean = torch.stack([p * w * m for p, w, m in zip(parts, raws, masks, strict=True)]).sum(
+                0
+            )
+            for tensor, value in zip(
+                (raw, mask), pruned_mean(mean, raw, torch.stack(masks).sum(0)), strict=True
+            ):
+                tensor.copy_(value)
+    refresh_all(result.modules())
     return result

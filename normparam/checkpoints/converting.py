@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from normparam._torch.lists import lists_of
 from normparam._torch.modules import TRANSPOSED
-from normparam._torch.stock_norms import hooks_of, is_spectral
-from normparam._torch.wrappers import resolve
+from normparam._torch.stock_norms import hooks_of, is_spectral, is_weight_norm
 from normparam.checkpoints import layouts, native
 from normparam.checkpoints.layouts import Entry
-from normparam.checkpoints.reading import Reading, read, warn_if_far
+from normparam.checkpoints.reading import Reading, UnknownParametrizationError, read, warn_if_far
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import on_host
 from normparam.linalg.spec import NormSpec
+from normparam.weights.naming import resolve
 
 Dims = Mapping[str, int]
 
@@ -33,6 +33,8 @@ def dim_for(name: str, model: nn.Module | None, dims: Dims | None) -> int | None
     if "." in place.name:
         return None
     known: list[Any] = [hooks_of(place.layer).get(place.name)]
+    if known[0] is not None and not (is_spectral(known[0]) or is_weight_norm(known[0])):
+        raise UnknownParametrizationError(name)
     known += lists_of(place.layer).get(place.name, ())
     for norm in known:
         if is_spectral(norm):

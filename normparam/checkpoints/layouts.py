@@ -14,6 +14,7 @@ NATIVE = "normparam"
 SCALED = "imaginaire scaled"
 WRAPPER = "SpectralNorm wrapper"
 HOOK = "torch spectral hook"
+HOOK_SUBCLASS = "subclass of torch's spectral hook"
 HOOK_V0 = "torch spectral hook, version 0"
 BIGGAN = "BigGAN"
 PARAMETRIZED = "torch spectral parametrization"
@@ -26,6 +27,7 @@ _SUFFIXES = (
     (SCALED, {"raw": "_ori", "scale": "_scale", "u": "_u", "v": "_v"}),
     (SCALED, {"raw": "_ori", "scale": "_scale"}),
     (WRAPPER, {"raw": "_bar", "u": "_u", "v": "_v"}),
+    (HOOK_SUBCLASS, {"raw": "_orig", "u": "_u", "v": "_v", "log": "_sigma"}),
     (HOOK, {"raw": "_orig", "u": "_u", "v": "_v"}),
     (HOOK_V0, {"raw": "_orig", "u": "_u", "applied": ""}),
     (WEIGHT_HOOK, {"raw": "_v", "g": "_g"}),

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from normparam.linalg.matrix import working_dtype
+from normparam.weights.blending import is_blendable
 
 _CHUNK = 2**20
-_CODES = re.compile(r"weight|qzeros|_blocks$")
-
-
-def is_blendable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def is_quantized(name: str, tensor: Tensor) -> bool:
-    """Whether it holds codes under a scale of their own. Their mean is not that of the weights."""
-    last = name.rpartition(".")[2]
-    if is_blendable(tensor):
-        return tensor.itemsize == 1
-    small = tensor.ndim > 1 and tensor.itemsize == 1 and tensor.dtype is not torch.bool
-    return "mask" not in last and (small or tensor.is_quantized or bool(_CODES.search(last)))
 
 
 def shares(weights: Iterable[float] | None, count: int) -> list[float]:

@@ -166,7 +166,7 @@ def read(entry: Entry, state: Mapping[str, Any], dim: int | None = None) -> Read
     """Work out what the layer of `entry` applies in eval mode."""
     if entry.layout == layouts.NATIVE:
         return _native(entry, state)
-    if entry.layout == layouts.UNKNOWN:
+    if entry.layout in (layouts.UNKNOWN, layouts.HOOK_SUBCLASS):
         raise UnknownParametrizationError(entry.name)
     parts: dict[str, Tensor] = {role: state[key].detach() for role, key in entry.keys.items()}
     raw = parts["raw"]

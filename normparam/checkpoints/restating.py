@@ -11,6 +11,7 @@ from torch import Tensor
 from normparam.checkpoints import layouts, native
 from normparam.checkpoints.layouts import Entry
 from normparam.checkpoints.reading import gains, native_actions, read
+from normparam.linalg import restating
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import on_host
 from normparam.linalg.spec import NormSpec
@@ -28,12 +29,13 @@ def _native(entry: Entry, state: Mapping[str, Any], value: Tensor) -> dict[str, 
             continue
         target = state[entry.keys[f"{index}.target"]]
         if action.certified:  # it holds no estimate, so its target gives way
-            sigma = action.sigma(value, None)
-            bound = sigma.size * sigma.unit + action.reserve(value)
+            bound = restating.target_reached(action, value, action.sigma(value, None))
             parts[f"{index}.target"] = bound.maximum(target * action.clip)
             continue
         held = action.converged(value, state[entry.keys[f"{index}.vectors"]].shape[-2])
-        factor = action.factor(value, action.sigma(value, held.vectors), target, None)
+        factor = restating.correction_for(
+            action, value, action.sigma(value, held.vectors), target, 1.0
+        )
         own = held._replace(correction=factor)._asdict()
         parts.update({f"{index}.{name}": tensor for name, tensor in own.items()})
     return parts
@@ -48,12 +50,10 @@ def restated(
     if entry.layout == layouts.NATIVE:
         parts = _native(entry, state, value)
     elif "g" in old:
-        parts["g"] = value.abs().square().sum_to_size(old["g"].shape).sqrt()
-        parts["raw"] = torch.where(parts["g"] > 0, value, old["raw"])
+        parts["g"], parts["raw"] = restating.weight_norm_parts(value, old["g"].shape, old["raw"])
     elif "v" in old and entry.layout != layouts.WRAPPER:
         dim = read(entry, state, dim).dim
-        u, parts["v"], norm = singular_pair(value, dim)
-        parts["u"] = u / norm
+        parts["u"], parts["v"] = restating.torch_vectors(value, dim, singular_pair(value, dim)[0])
     new = {key: parts.get(role, old[role]).to(old[role]) for role, key in entry.keys.items()}
     got, wanted = on_host(read(entry, new, dim).applied()), on_host(value)
     noise = max(torch.finfo(part.dtype).eps for part in new.values() if part.is_floating_point())

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from normparam.checkpoints import detect
 from normparam.checkpoints.converting import Dims, dim_for, folded_items
-from normparam.checkpoints.mean import RunningMean, first_difference, is_blendable, is_quantized
+from normparam.checkpoints.mean import RunningMean, first_difference
 from normparam.checkpoints.reading import read
 from normparam.checkpoints.restating import restated
 from normparam.cli import adapter_configs, adapters, files
@@ -22,6 +22,7 @@ from normparam.cli.files import about
 from normparam.cli.finding import State, units
 from normparam.cli.folders import Weights
 from normparam.cli.inputs import Input
+from normparam.weights.blending import is_blendable, role_of
 
 MAX_SHARD = 2 * 10**9
 _BATCH = 2**27
@@ -73,15 +74,9 @@ class Blend:
 
     def _is_exact(self, name: str, value: Tensor) -> tuple[bool, bool]:
         """Whether a tensor cannot be blended, and whether the inputs must then agree in it."""
-        like, last = self.sources[0].like, name.rpartition(".")[2]
-        # bitsandbytes may pack its codes into floats. An adapter's alpha is its scale.
-        packed, scale = f"{name}.absmax" in like, last == "alpha" and bool(self.factors)
-        if is_quantized(name, value) or packed or scale:
-            return True, True
-        if not is_blendable(value):
-            return True, False
-        indices = like.get(f"{name[:-1]}h") if last == "s" else None
-        return isinstance(indices, Tensor) and not is_blendable(indices), False  # a count sketch
+        role = role_of(name, value, self.sources[0].like)
+        scale = name.endswith(".alpha") and bool(self.factors)  # an adapter's alpha is its scale
+        return role != "value" or scale, role == "codes" or scale
 
     def _mean(
         self, items: Callable[[int], Iterable[tuple[str, Any]]]

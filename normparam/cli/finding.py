@@ -15,8 +15,8 @@ from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam._torch.wrappers import COMPILED_PREFIX
 from normparam.checkpoints import detect
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under, without_used_scales
-from normparam.checkpoints.mean import is_blendable
 from normparam.cli.limits import MAX_AVERAGES, Place, children, leaves
+from normparam.weights.blending import is_blendable
 
 State = dict[str, Any]
 _MODEL_NAME = re.compile(r"model|net|state_dict|params|weights|(?<![a-z])ema|generator", re.I)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.modules import CONVS, TRANSPOSED, in_mode, join
+from normparam._torch.modules import CONVS, TRANSPOSED, in_mode
 from normparam.checkpoints.reading import gains
 from normparam.diagnostics.normalized import Normalized, normalized_in
 from normparam.linalg.conv_geometry import Geometry, covers
@@ -19,8 +19,8 @@ from normparam.linalg.tight import gain_found, proved_norm
 from normparam.spectral.base import Parametrization
 from normparam.spectral.geometry import geometry_of
 from normparam.spectral.layer import has_stock_conv_forward
-from normparam.weights.computed import layers_of
-from normparam.weights.copying import fold
+from normparam.weights.copying import independent_copy, warn_if_pretrained
+from normparam.weights.naming import join, layers_of
 
 M = TypeVar("M", bound=nn.Module)
 _NEAR = 0.9
@@ -143,12 +143,13 @@ def certify(model: M, example_input: Tensor | tuple[Any, ...]) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
-    plain, layers = fold(model), list(normalized_in(model))
+    plain, layers = independent_copy(model, plain=True), list(normalized_in(model))
     if not layers:
         raise ValueError(
             "The model has no spectral norm, so it has no targets. Pass it before folding, or call "
             "apply_spectral_norm on it first."
         )
+    warn_if_pretrained(model, "Keep the copy itself, with torch.save.")
     twins, seen = dict(layers_of(plain)), _geometries(plain, example_input)
     for found in layers:
         twin, label = twins[found.path], join(found.path, found.name)

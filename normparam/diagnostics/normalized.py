@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normparam._torch import stock_norms
-from normparam._torch.lists import lists_of, members_of
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.norm import Norm
-from normparam.weights.computed import derived_names, layers_of
+from normparam.weights.computed import Scaled, computed_in
+from normparam.weights.naming import layers_of
 
 
 class Normalized(NamedTuple):
@@ -29,11 +29,8 @@ class Normalized(NamedTuple):
 
 def normalized_in(model: nn.Module) -> Iterator[Normalized]:
     for path, layer in layers_of(model):
-        for name in derived_names(layer):
-            plist = lists_of(layer).get(name)
-            steps: list[Any] = (
-                [stock_norms.hooks_of(layer).get(name)] if plist is None else members_of(plist)
-            )
+        for name, computed in computed_in(layer).items():
+            steps = computed.steps()[-1:] if isinstance(computed, Scaled) else computed.steps()
             for at, step in enumerate(steps):
                 if isinstance(step, Norm):
                     targets = step.target.abs().tolist()

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from normparam._torch.runtime import foreach_copy_
 from normparam.linalg.constants import constants
 from normparam.linalg.matrix import (
     Operator,
@@ -23,7 +24,7 @@ from normparam.linalg.matrix import (
 from normparam.linalg.power import is_small, iterate, noise_levels, solve
 from normparam.linalg.products import Separate, Stacked, cropped, padded
 from normparam.linalg.spec import NormSpec
-from normparam.linalg.state import State, has_moved
+from normparam.linalg.state import Cause, State, next_fingerprint, relative_gap
 
 T = TypeVar("T")
 # A group ends before it holds more entries than these: in padded blocks, and in copies of weights.
@@ -86,7 +87,7 @@ def _products(jobs: Sequence[Job], sizes: Sequence[int]) -> Separate | Stacked:
     return Separate(operators if first.moderate else [Rescaled(operators[0])], sizes)
 
 
-def _step(jobs: Sequence[Job], trained: bool) -> list[State]:
+def _step(jobs: Sequence[Job], cause: Cause) -> list[State]:
     """`next_states` for one group."""
     olds = [job.state for job in jobs]
     count, sizes = olds[0].vectors.shape[0], tuple([old.vectors.shape[1] for old in olds])
@@ -97,7 +98,7 @@ def _step(jobs: Sequence[Job], trained: bool) -> list[State]:
     if is_small(count, width):
         vectors, marks = solve(products.grams(probe), vectors, noise), products.marks(probe)
     else:
-        if trained:
+        if cause == "optimizer":  # it has moved anyway, so TF32 may round the fingerprint
             image, marks = products.times_and_marks(vectors, probe)
         else:
             image, marks = products.times(vectors), products.marks(probe)
@@ -105,8 +106,7 @@ def _step(jobs: Sequence[Job], trained: bool) -> list[State]:
         for _ in range(jobs[0].iterations - 1):
             vectors = iterate(products.times, vectors, products.times(vectors), noise)
 
-    old_marks = torch.stack([old.fingerprint for old in olds])
-    moved = has_moved(old_marks, marks)
+    moved, marks = next_fingerprint(torch.stack([old.fingerprint for old in olds]), marks, cause)
     vectors = torch.where(moved[..., None], vectors, before).contiguous()
     blocks: Sequence[Tensor] = vectors.unbind()
     if min(sizes) < width:  # gathered, because storing strided views takes a kernel for each
@@ -114,7 +114,7 @@ def _step(jobs: Sequence[Job], trained: bool) -> list[State]:
         pieces = vectors.flatten().index_select(0, kept).split([count * size for size in sizes])
         blocks = [piece.view(count, -1) for piece in pieces]
     corrections = torch.stack([old.correction for old in olds]).masked_fill(moved, 1.0)
-    fields = blocks, torch.where(moved, marks, old_marks).unbind(), corrections.unbind()
+    fields = blocks, marks.unbind(), corrections.unbind()
     return [State(*state) for state in zip(*fields, strict=True)]
 
 
@@ -154,17 +154,16 @@ def _beside_weight(job: Job) -> Job:
     return job._replace(state=state)
 
 
-def next_states(jobs: Sequence[Job], trained: bool = False) -> list[State]:
+def next_states(jobs: Sequence[Job], cause: Cause) -> list[State]:
     """Each job's state after its iterations, on its weight's device.
 
     Where the weight has not moved since the last step, or is not finite, the values are unchanged.
-    For weights that have just been `trained`, rounding may pass for a move, which saves a product.
     """
     parts = [part for job in jobs for part in job.split()]
     states = [part.state for part in parts]
     for group in _groups(parts):
         with no_autocast(parts[group[0]].weight.device):
-            stepped = _step([_beside_weight(parts[index]) for index in group], trained)
+            stepped = _step([_beside_weight(parts[index]) for index in group], cause)
         for index, state in zip(group, stepped, strict=True):
             states[index] = state
     return [State.joined(own) for own in _by_job(states, jobs)]
@@ -175,9 +174,23 @@ def _by_job(parts: list[T], jobs: Sequence[Job]) -> list[list[T]]:
     return [[next(rest) for _ in range(job.spec.chunks)] for job in jobs]
 
 
-def moves(jobs: Sequence[Job]) -> list[Tensor]:
-    """Whether each weight, which must not be empty, has moved: a tensor of shape (1,) each."""
-    flags: dict[int, Tensor] = {}
+def step_in_place(jobs: Sequence[Job], cause: Cause) -> None:
+    """Put each job's next state into the tensors of its present one."""
+    # One dtype and device to a call, or CUDA copies tensor by tensor.
+    copies: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for job, state in zip(jobs, next_states(jobs, cause), strict=True):
+        vectors = job.state.vectors
+        buffers, values = copies.setdefault((vectors.device, vectors.dtype), ([], []))
+        # Through `.data`: a graph that saved a buffer must not be invalidated by a masked no-op.
+        buffers += [buffer.data for buffer in job.state]
+        values += state
+    for buffers, values in copies.values():
+        foreach_copy_(buffers, values)
+
+
+def gaps(jobs: Sequence[Job]) -> list[Tensor]:
+    """The `relative_gap` of each weight, which must not be empty: a tensor of shape (1,) each."""
+    found: dict[int, Tensor] = {}
     parts = [part for job in jobs for part in job.split()]
     for group in _groups(parts):
         own = [_beside_weight(parts[index]) for index in group]
@@ -187,6 +200,6 @@ def moves(jobs: Sequence[Job]) -> list[Tensor]:
                 _fixed(len(vectors), sizes, vectors.dtype, vectors.device)[1]
             )
         old_marks = torch.stack([job.state.fingerprint for job in own])
-        flags.update(zip(group, has_moved(old_marks, marks).unbind(), strict=True))
-    each = _by_job([flags[index] for index in range(len(parts))], jobs)
-    return [own[0] if len(own) == 1 else torch.stack(own).any(0) for own in each]
+        found.update(zip(group, relative_gap(old_marks, marks).unbind(), strict=True))
+    each = _by_job([found[index] for index in range(len(parts))], jobs)
+    return [own[0] if len(own) == 1 else torch.stack(own).nan_to_num().amax(0) for own in each]

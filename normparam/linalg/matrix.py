@@ -38,6 +38,12 @@ def on_host(tensor: Tensor) -> Tensor:
     return double(tensor.detach().cpu())
 
 
+def read_all(values: Sequence[Tensor]) -> list[float]:
+    """Tensors of one number each, with a single wait for the device."""
+    first = values[0] if values else None
+    return [] if first is None else torch.cat([value.to(first) for value in values]).tolist()
+
+
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Switch autocast off: a norm taken in 16 bits is wrong in its third digit."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):

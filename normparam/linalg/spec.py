@@ -74,13 +74,27 @@ class NormSpec(NamedTuple):
             return Convolution(weight, self.conv)
         return Dense(as_matrix(weight, self.dim))
 
+    def _vector_size(self, weight: Tensor) -> int:
+        if self.conv is not None:
+            return math.prod(input_shape(weight, self.conv))
+        shape = list(weight.shape)
+        if self.stacked:
+            del shape[self.dim]
+        else:
+            shape[self.dim] //= self.chunks
+        return min(sides(shape, self.single.dim))
+
+    def fits(self, weight: Tensor, vectors: Tensor) -> bool:
+        """Whether `weight` still has a shape that these vectors can be stepped on."""
+        if weight.ndim <= self.dim or weight.shape[self.dim] % self.chunks:
+            return False
+        if self.conv and list(weight.shape[2:]) != [axis.kernel for axis in self.conv.axes]:
+            return False
+        return self._vector_size(weight) == vectors.shape[-1]
+
     def blank_state(self, weight: Tensor, block_size: int) -> State:
         """State of the right shapes that fits no weight."""
-        if self.conv is not None:
-            size = math.prod(input_shape(weight, self.conv))
-        else:
-            block = self.blocks(torch.empty(weight.shape, device="meta"))[0]
-            size = min(sides(block.shape, self.single.dim))
+        size = self._vector_size(weight)
         dtype, device = working_dtype(weight.dtype), weight.device
         blank = State(
             torch.zeros(min(block_size, size), size, dtype=dtype, device=device),

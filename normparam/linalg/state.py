@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normparam.linalg.constants import constants
-from normparam.linalg.matrix import Operator, Rescaled, probes
+from normparam.linalg.matrix import Operator, Rescaled, on_host, probes, working_dtype
 
 FINGERPRINT_SIZE = 5
 # Well above the rounding noise of a float32 product, so that another device or thread count does
 # not read as a move. Smaller moves are not lost: they add up until they show.
-_STILL = 1e-5
+STILL = 1e-5
+
+Cause = Literal["optimizer", "gradient", "other"]
+"""Why a step is taken: an optimizer has just moved the weight by its gradient; some loop probably
+has; or the weight may have changed in any way."""
+JUMP = {"optimizer": 0.25, "gradient": 0.25, "other": 0.02}
+"""A move by more than this share of the weight needs more steps than one."""
+_OWED = 0.93
 
 
 class State(NamedTuple):
@@ -75,11 +82,56 @@ def fingerprint(operator: Operator, vectors: Tensor) -> Tensor:
     return in_units(summary(image, (image.shape[1],))[0], operator)
 
 
-def has_moved(old: Tensor, new: Tensor) -> Tensor:
-    """Whether fingerprint `new` is of a finite weight other than the one that gave `old`."""
-    size, gap = (torch.linalg.vector_norm(x, math.inf, -1, keepdim=True) for x in (new, new - old))
-    # A size that is not finite makes the difference NaN or minus infinity.
-    return torch.add(gap.nan_to_num(math.inf, math.inf), size, alpha=-_STILL) > 0
+def _gap(old: Tensor, new: Tensor, fields: int = FINGERPRINT_SIZE) -> tuple[Tensor, Tensor]:
+    difference = new - old if fields == FINGERPRINT_SIZE else (new - old)[..., :fields]
+    size, gap = (torch.linalg.vector_norm(x, math.inf, -1, keepdim=True) for x in (new, difference))
+    gap = gap.nan_to_num(torch.finfo(gap.dtype).max)
+    return gap, gap / size
+
+
+def relative_gap(old: Tensor, new: Tensor) -> Tensor:
+    """By what share of the weight of fingerprint `new` it differs from the one that gave `old`.
+
+    It is 0 or NaN if that weight is not finite.
+    """
+    return _gap(old, new)[1]
+
+
+@constants
+def _thresholds(cause: Cause, dtype: torch.dtype, device: torch.device) -> Tensor:
+    limits = [STILL, *[math.inf] * (FINGERPRINT_SIZE - 1), JUMP[cause]]
+    return torch.tensor(limits, dtype=dtype, device=device)
+
+
+def next_fingerprint(old: Tensor, new: Tensor, cause: Cause) -> tuple[Tensor, Tensor]:
+    """Whether the weight, whose fingerprint is now `new`, needs a step; and what to store then.
+
+    After a jump, most of the gap is added to the stored scale. So the weight goes on counting as
+    moved, for a number of steps that grows with the jump. A backward pass does not pay that debt,
+    since a resumed run starts with passes that the whole run did not act on.
+    """
+    gap, share = _gap(old, new, FINGERPRINT_SIZE - (cause == "gradient"))
+    over = share > _thresholds(cause, share.dtype, share.device)
+    moved = over[..., :1]
+    return moved, torch.where(moved, torch.addcmul(new, gap, over[..., 1:], value=_OWED), old)
+
+
+def resized(vectors: Tensor, shape: Sequence[int]) -> Tensor:
+    """Stored `vectors` at the block size of `shape`. The estimate is unchanged.
+
+    They are returned as they are if they differ from `shape` in anything else.
+    """
+    *blocks, count, size = shape
+    if vectors.ndim < 2 or (*vectors.shape[:-2], vectors.shape[-1]) != (*blocks, size):
+        return vectors
+    if blocks:
+        return torch.stack([resized(block, (count, size)) for block in vectors])
+    if len(vectors) >= count:
+        return vectors[:count].clone()
+    rows = on_host(vectors)
+    filler = probes(count - len(rows), size, rows.dtype, rows.device)
+    basis = torch.linalg.qr(torch.cat([rows, filler]).mT).Q.mT
+    return torch.cat([rows, basis[len(rows) :]]).to(working_dtype(vectors.dtype)).to(vectors.device)
 
 
 def is_moderate(mark: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""The parametrizations, their front ends, and the triggers that advance their state."""
+"""The parametrizations. `sync` follows other people's code for them."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm as SpectralHook
 
 from normparam._torch import stock_norms
 from normparam._torch.layer_class import base_class
@@ -13,11 +14,10 @@ from normparam._torch.lists import lists_of, members_of
 from normparam._torch.modules import in_mode, parameters_of
 from normparam._torch.runtime import uncompiled
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.advance import advance_norms
 from normparam.spectral.external_state import advance_outside
 from normparam.spectral.matrix_norm import SpectralNorm
 from normparam.spectral.norm import Norm
-from normparam.spectral.sync.optimizers import note_call
+from normparam.spectral.sync.registry import note_advanced
 from normparam.spectral.sync.ties import is_tied
 
 M = TypeVar("M", bound=nn.Module)
@@ -55,7 +55,7 @@ def remove_spectral_norm(module: M, name: str = "weight") -> M:
     and the other is unchanged. torch's own spectral norms are removed too.
     """
     plist = lists_of(module).get(name)
-    if stock_norms.is_spectral(stock_norms.hooks_of(module).get(name)):
+    if isinstance(stock_norms.hooks_of(module).get(name), SpectralHook):
         return nn.utils.remove_spectral_norm(module, name)
     members = [] if plist is None else members_of(plist)
     if plist is None or not any(isinstance(n, Norm) or stock_norms.is_spectral(n) for n in members):
@@ -87,11 +87,11 @@ def advance(model: nn.Module, *, converge: bool = False, tensors: Any = None) ->
     """
     norms = [module for module in model.modules() if isinstance(module, Norm)]
     for norm in norms:
-        note_call(norm)
+        note_advanced(norm)
     if tensors is not None:
         return advance_outside(model, tensors, converge)
     if not converge:
-        return advance_norms(norms)
+        return Norm.advance_all(norms, "other")
     for norm in norms:
         norm.refit(always=True)
     return None

@@ -1,35 +1,73 @@
-"""What all our parametrizations share, and what a layer may ask of one."""
+"""What all our parametrizations share: their place in a layer, their settings, and their events."""
 
 from __future__ import annotations
 
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.lists import members_of, originals_of
-from normparam._torch.modules import Hooked, Load, buffers_of, in_mode
-from normparam._torch.runtime import frames
-from normparam._torch.wrappers import is_flattened, sharded_like, whole
+from normparam._torch.lists import lists_of, members_of, originals_of
+from normparam._torch.modules import Load, buffers_of, parameters_of
+from normparam._torch.stock_norms import hooks_of, is_spectral
+from normparam._torch.wrappers import is_flattened, is_sharded
 from normparam.checkpoints import native
-from normparam.linalg.matrix import no_autocast
+from normparam.linalg.matrix import check_weight
 from normparam.linalg.spec import NormSpec
+from normparam.weights.members import OwnMember, evaluate
 
 Checks = dict[str, Callable[[str, Any], Any]]
 """For each setting, a function that returns its value in plain form, or raises."""
+Stage = Literal["unbound", "empty", "ready", "due"]
 
 
-class Parametrization(Hooked):
-    """One of our parametrizations. The defaults suit one with no state.
+class Follower(Protocol):
+    """What parametrizations and their layers report to. `sync.follower` has the only one."""
+
+    def created(self) -> None:
+        """A parametrization has been built or unpickled."""
+
+    def mode_set(self, member: Parametrization) -> None:
+        """Its `train` or `eval` has run. `register_parametrization` starts with that too."""
+
+    def placed(self, member: Parametrization, originals: Sequence[Tensor]) -> None:
+        """These are now its list's raw tensors."""
+
+    def loaded(self, member: Parametrization) -> None:
+        """`load_state_dict` has reached it."""
+
+    def needs_state(self, member: Parametrization) -> None:
+        """It is about to run, and is still empty."""
+
+    def runs_unbound(self, member: Parametrization, consequence: str) -> None:
+        """It is about to run, and was never registered."""
+
+    def raw_written(self, plist: ParametrizationList) -> None:
+        """The list's raw tensors may have been overwritten."""
+
+    def used(self, plist: ParametrizationList) -> None:
+        """The layer's forward applies the list's weight."""
+
+    def handed_out(self, layer: nn.Module, name: str, value: Tensor) -> Tensor:
+        """Someone reads `layer.<name>`. Returns what they get for `value`."""
+
+    def is_own_value(self, plist: ParametrizationList, value: Tensor) -> bool:
+        """Whether `value` was handed out for this list, and assigning it would change nothing."""
+
+
+class Parametrization(OwnMember):
+    """One of our parametrizations. The defaults suit one with no state. `Norm` gives the stages.
 
     It holds its list weakly and never reads it in `forward`. A replica shares that reference but
     is not in the list, which is how replicas are told apart and left alone.
     """
 
+    follower: ClassVar[Follower]
     _fixed: ClassVar[Checks] = {}
     """Settings that registration fixes."""
     _free: ClassVar[Checks] = {}
@@ -37,9 +75,15 @@ class Parametrization(Hooked):
     def __init__(self) -> None:
         super().__init__()
         self._home: weakref.ref[ParametrizationList] | None = None
-        self.bound = False
-        self.unloaded = False  # built on the meta device, and given no state since
+        self.stage: Stage = "unbound"
         self.label = "the weight"
+        self.follower.created()
+
+    @property
+    def bound(self) -> bool:
+        return self.stage != "unbound"
+
+    # Settings
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._fixed.get(name) or self._free.get(name)
@@ -63,77 +107,48 @@ class Parametrization(Hooked):
         """What this parametrization does, as the state dict records it."""
         raise NotImplementedError
 
-    def follow(self, originals: Sequence[Tensor]) -> None:
-        """The list's raw tensors may have been replaced by other objects."""
+    # Registration
 
-    def refit(self, *, always: bool = False) -> None:
-        """The weight may have been overwritten: if so, or `always`, converge on it."""
+    def _check(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> None:
+        """Raise if this cannot go on `weight`. Changes nothing."""
 
-    def restart(self) -> None:
-        """The weight has been initialised anew: become as if just registered."""
+    def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
+        """Take what is needed from the layer."""
 
-    def keeps_norm(self) -> bool:
-        """Whether the target was taken from the weight, and the two have not parted since."""
-        return False
-
-    def peers(self) -> list[Parametrization]:
-        """Those that have one of this parametrization's raw tensors too."""
-        return []
-
-    def migrate(self) -> None:
-        """The layer has been unpickled: finish what an older format needs."""
-        if native.SETTINGS_KEY not in buffers_of(self) and (place := self.place()):
-            self._make_inbox(originals_of(place[0])[0].device)
-
-    def _make_inbox(self, device: torch.device) -> None:
-        """A buffer for the settings, since loaders that go key by key need somewhere to put them.
-
-        It is zero until one does. The state dict gets `get_extra_state` in its place.
-        """
-        self.register_buffer(
-            native.SETTINGS_KEY, torch.zeros_like(self.get_extra_state(), device=device)
-        )
-
-    def arrive(self, trust: bool = True) -> bool | None:
-        """Take in what a loader has left in the buffers. Returns whether it left the settings.
-
-        If not, the state is rebuilt, unless one may `trust` its look. None without a weight.
-        """
-        place = self.place()
-        if place is None or is_flattened(place[0]) or originals_of(place[0])[0].is_meta:
-            return None
-        self.unloaded = False
-        inbox = buffers_of(self)[native.SETTINGS_KEY]
-        version = None if inbox.is_meta or not inbox.any() else self._version_of(inbox, self.label)
-        self._make_inbox(originals_of(place[0])[0].device)
-        if version is not None:
-            self._deliver(self.get_extra_state())
-        self._adopt(version, trust)
-        return version is not None
-
-    def _adopt(self, version: int | None, trust: bool) -> None:
-        """The buffers hold state of this format version; or, if None, perhaps nothing."""
-
-    def _before_cast(self) -> None:
-        if self.unloaded and any(buffer.is_meta for buffer in buffers_of(self).values()):
-            self.arrive()  # `.to()` cannot move what a loader has left on the meta device
-
-    def _on_cast(self, before: dict[str, Tensor]) -> None:
-        if (old := before.pop(native.SETTINGS_KEY, None)) is not None:
-            own = buffers_of(self)
-            device = own[native.SETTINGS_KEY].device
-            own[native.SETTINGS_KEY] = (
-                torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
+    def validate(self, layer: nn.Module, name: str, label: str) -> Tensor:
+        """The tensor that this would be given, or an error that says why it cannot be."""
+        if self.place() is not None:
+            raise ValueError(
+                f"This {type(self).__name__} is already registered on {self.label}, so it "
+                f"cannot also go on another {label}, as transfer_parametrizations_and_params "
+                "would have it. Make a new one for each tensor, and copy weights and state with "
+                "load_state_dict."
             )
+        weight = _tensor_to_parametrize(layer, name, label)
+        self._check(layer, name, weight, label)
+        return weight
 
-    def operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
-        """An input and a weight that multiply as `input` and `self(raw)` do, if that is quicker."""
-        return None
+    def bind(self, layer: nn.Module, name: str, label: str) -> None:
+        """Check and read the layer, which torch is about to register this on."""
+        weight = self.validate(layer, name, label)
+        self.label, self.stage = label, "empty" if weight.is_meta else "ready"
+        self._bind(layer, name, weight)
+        self._make_inbox(weight.device)
+
+    def train(self, mode: bool = True) -> Parametrization:
+        super().train(mode)
+        if not torch.compiler.is_compiling():
+            self.follower.mode_set(self)
+        return self
 
     def settle_in(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
         """This parametrization is being put into `plist`, which may not be complete yet."""
         self._home = weakref.ref(plist)
         self.follow(originals)
+
+    def follow(self, originals: Sequence[Tensor]) -> None:
+        """The list's raw tensors may have been moved, or replaced by other objects."""
+        self.follower.placed(self, originals)
 
     def place(self) -> tuple[ParametrizationList, int] | None:
         """This parametrization's list and its index there, while it is in one."""
@@ -144,10 +159,19 @@ class Parametrization(Hooked):
                     return plist, index
         return None
 
+    # The weight
+
     def current_input(self) -> Tensor | None:
         """The tensor that `forward` is given, detached; None unless it can be had now."""
         place = self.place()
         return None if place is None or is_flattened(place[0]) else evaluate(*place)
+
+    def restart(self) -> None:
+        """The weight has been initialised anew: become as if just registered."""
+
+    def keeps_norm(self) -> bool:
+        """Whether the target was taken from the weight, and the two have not parted since."""
+        return False
 
     def _check_assignment(self, value: Tensor) -> None:
         """Raise unless `value` can replace the weight. torch would take any shape or device."""
@@ -160,20 +184,66 @@ class Parametrization(Hooked):
                 "Convert the value first."
             )
 
-    def get_extra_state(self) -> Tensor:
-        place = self.place()
-        return native.encode(native.Settings(len(place[0]) if place else 1, self.stored_action()))
+    # Loaders that go key by key
 
-    def set_extra_state(self, state: Any) -> None:
-        """Settings are checked, by `load_own` or `arrive`, and never adopted."""
-        if self.bound and pretrained_call():
-            self._deliver(state)
+    def _make_inbox(self, device: torch.device) -> None:
+        """Make a buffer for the settings, since such loaders need somewhere to put them.
+
+        It is zero until one does. The state dict gets `get_extra_state` in its place.
+        """
+        self.register_buffer(
+            native.SETTINGS_KEY, torch.zeros_like(self.get_extra_state(), device=device)
+        )
 
     def _deliver(self, settings: Tensor) -> None:
         own = buffers_of(self)
         inbox = own[native.SETTINGS_KEY]
         device = settings.device if inbox.is_meta else inbox.device
         own[native.SETTINGS_KEY] = settings.to(device, torch.float32, copy=True)
+
+    def finish_load(self, trust: bool = True) -> bool | None:
+        """Finish a load that bypassed `load_state_dict`, and return whether it gave the settings.
+
+        If it did not, the state is rebuilt; unless it looks written and one may `trust` that.
+        Returns None, and does nothing, while there is no weight.
+        """
+        place = self.place()
+        if place is None or is_flattened(place[0]) or originals_of(place[0])[0].is_meta:
+            return None
+        inbox = buffers_of(self)[native.SETTINGS_KEY]
+        version = None if inbox.is_meta or not inbox.any() else self._version_of(inbox, self.label)
+        self._make_inbox(originals_of(place[0])[0].device)
+        if version is not None:
+            self._deliver(self.get_extra_state())
+        self._adopt(version, trust)
+        return version is not None
+
+    def _adopt(self, version: int | None, trust: bool) -> None:
+        """The buffers hold state of this format version; or, if None, perhaps nothing."""
+        self.stage = "ready"
+
+    def _before_cast(self) -> None:
+        if self.stage == "empty" and any(buffer.is_meta for buffer in buffers_of(self).values()):
+            self.finish_load()  # `.to()` cannot move what a loader has left on the meta device
+
+    def _on_cast(self, before: dict[str, Tensor]) -> None:
+        if (old := before.pop(native.SETTINGS_KEY, None)) is not None:
+            own = buffers_of(self)
+            device = own[native.SETTINGS_KEY].device
+            own[native.SETTINGS_KEY] = (
+                torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
+            )
+
+    # State dicts and pickles
+
+    def get_extra_state(self) -> Tensor:
+        place = self.place()
+        return native.encode(native.Settings(len(place[0]) if place else 1, self.stored_action()))
+
+    def set_extra_state(self, state: Any) -> None:
+        """Keep the settings for `finish_load` to check. They are never adopted."""
+        if self.bound:
+            self._deliver(state)
 
     def _version_of(self, settings: Tensor, name: str) -> int:
         """The format version of stored `settings`, or an error if they are not ours."""
@@ -193,7 +263,7 @@ class Parametrization(Hooked):
             )
         return version
 
-    def load_own(self, load: Load) -> int | None:
+    def _load_own(self, load: Load) -> int | None:
         """Load the module's tensors and return their format version, or report why not."""
         key = load.prefix + native.SETTINGS_KEY
         try:
@@ -210,42 +280,64 @@ class Parametrization(Hooked):
             self._deliver(self.get_extra_state())
         return version
 
+    def _on_load(self, load: Load) -> None:
+        self._load_own(load)
+
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
-        place = self.place()
+        place, stage = self.place(), state.pop("stage")
         # The list is still empty when a copy of this is restored, so its tensors come too.
         state["_home"] = place and (place[0], originals_of(place[0]))
-        state["_format"] = native.VERSION
-        return state
+        flags = {"bound": stage != "unbound", "unloaded": stage == "empty", "due": stage == "due"}
+        return {**state, **flags, "warned": False, "_format": native.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        native.check_version(state.pop("_format"), f"The pickled {type(self).__name__}")
-        home = state["_home"]
-        nn.Module.__setstate__(self, {**state, "_home": None})
+        native.check_version(state["_format"], f"The pickled {type(self).__name__}")
+        if state.pop("_format") == 1:
+            state = {native.VERSION_1_NAMES.get(key, key): value for key, value in state.items()}
+        home, stage = state["_home"], "ready"
+        if not state.get("bound", home is not None):
+            stage = "unbound"
+        elif state.get("unloaded") or state.get("awaits_target"):
+            stage = "empty"
+        elif state.get("due"):
+            stage = "due"
+        flags = ("bound", "unloaded", "awaits_target", "due", "displaced", "warned")
+        kept = {key: value for key, value in state.items() if key not in flags}
+        nn.Module.__setstate__(self, {**kept, "stage": stage, "_home": None})
+        self.follower.created()
         if home is not None:
             self.settle_in(*home)
+
+    def migrate(self) -> None:
+        """The layer has been unpickled: finish what an older format needs."""
+        if native.SETTINGS_KEY not in buffers_of(self) and (place := self.place()):
+            self._make_inbox(originals_of(place[0])[0].device)
 
 
 def ours_in(plist: ParametrizationList) -> list[Parametrization]:
     return [member for member in members_of(plist) if isinstance(member, Parametrization)]
 
 
-def evaluate(plist: ParametrizationList, stop: int | None = None) -> Tensor:
-    """What the list's first `stop` members give in eval mode, detached. Nothing is written."""
-    originals = originals_of(plist)
-    if stop == 0:
-        return originals[0].detach()
-    members = members_of(plist)[:stop]
-    # Another author's parametrization may not know sharded tensors, so it is given whole ones.
-    gather = not all(isinstance(member, Parametrization) for member in members)
-    modules = [module for member in members for module in member.modules()]
-    with torch.no_grad(), no_autocast(originals[0].device), in_mode(modules, False):
-        values = [whole(original) for original in originals] if gather else originals
-        for member in members:
-            values = [member(*values)]
-        return (sharded_like(values[0], originals[-1]) if gather else values[0]).detach()
-
-
-def pretrained_call() -> dict[str, Any] | None:
-    """The locals of the `from_pretrained` that is running, which ends by calling `eval`."""
-    return next((f.f_locals for f in frames() if f.f_code.co_name == "from_pretrained"), None)
+def _tensor_to_parametrize(layer: nn.Module, name: str, label: str) -> Tensor:
+    plists = lists_of(layer)
+    own = {**parameters_of(layer), **buffers_of(layer)}
+    weight: Tensor | None = evaluate(plists[name]) if name in plists else own.get(name)
+    if weight is None:
+        if isinstance(vars(layer).get(name), Tensor):
+            hook = hooks_of(layer).get(name)
+            remover = "remove_spectral_norm" if is_spectral(hook) else "remove_weight_norm"
+            remover = remover if hook else "prune.remove"
+            raise ValueError(
+                f"{label} is computed by a hook, so it is already normalized or masked. Remove "
+                f"that first, with torch.nn.utils.{remover}(layer, {name!r})."
+            )
+        present = [*plists, *(key for key, value in own.items() if value is not None)]
+        fix = f"Pass one of: {', '.join(present)}." if present else "Use apply_spectral_norm."
+        raise ValueError(f"{label} does not exist: the layer has no such tensor. {fix}")
+    if is_lazy(weight):
+        raise ValueError(f"{label} is not initialised yet. Run one forward pass first.")
+    if is_sharded(weight):
+        raise ValueError(f"{label} is already sharded. Parametrize before calling fully_shard.")
+    check_weight(weight, 0, label)
+    return weight.detach()

@@ -15,7 +15,7 @@ from normparam._torch.layer_class import base_class
 from normparam.linalg.constants import release_constants
 from normparam.linalg.conv_geometry import frequency_grid, smallest_input
 from normparam.linalg.spec import NormSpec
-from normparam.spectral.geometry import geometry_of
+from normparam.spectral.geometry import check_unchanged, geometry_of
 from normparam.spectral.layer import has_stock_conv_forward
 from normparam.spectral.norm import FIXED, Method, Norm
 
@@ -116,6 +116,10 @@ class ConvSpectralNorm(Norm):
                 "register_parametrization directly."
             )
         return super().forward(weight)
+
+    def check_layer(self, layer: nn.Module) -> None:
+        if self.spec.conv is not None:
+            check_unchanged(layer, self.spec.conv)
 
     def settle_in(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
         super().settle_in(plist, originals)

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.lists import lists_of, members_of
-from normparam._torch.modules import join
 from normparam._torch.runtime import uncompiled
 from normparam._torch.wrappers import is_sharded
 from normparam.linalg.estimate import power_sigmas
 from normparam.linalg.matrix import no_autocast, working_dtype
 from normparam.spectral.norm import Norm
-from normparam.spectral.sharded import sigma_for
-from normparam.weights.computed import layers_of
+from normparam.weights.naming import join, layers_of
+
+STALE = 1.05
+"""State is called stale when the layer's norm is this many times its target."""
 
 
 def is_usual(norm: Norm, weight: Tensor) -> bool:
@@ -58,15 +59,14 @@ def norms(model: nn.Module) -> dict[str, Tensor]:
     }
     found, groups = {}, collections.defaultdict(list)
     for path, norm in members.items():
-        if norm.unloaded:
-            norm.arrive()
+        if norm.stage == "empty":
+            norm.finish_load()
         if (weight := norm.current_input()) is None:
             raise ValueError(f"FSDP1 holds {path}, so its norm cannot be read. Use FSDP2.")
         if is_usual(norm, weight):
             groups[weight.dtype, weight.device].append((path, weight, norm.spec.dim, norm.vectors))
         else:
-            vectors = norm.vectors.to(weight.device) if norm.tracks else None
-            sigma = sigma_for(norm.spec, weight, vectors)
+            sigma = norm.sigma(weight)
             found[path] = (sigma.size * sigma.unit).squeeze(0)
     for (_, device), group in groups.items():
         paths, *arguments = zip(*group, strict=True)

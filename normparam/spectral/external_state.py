@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import members_of, originals_of
-from normparam.linalg.batched import Job
+from normparam.linalg.batched import Job, step_in_place
 from normparam.linalg.state import State
-from normparam.spectral.advance import advance_jobs
 from normparam.spectral.norm import Norm
-from normparam.spectral.sync.optimizers import note_call
 
 
 def jobs_outside(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Job]:
@@ -54,8 +52,6 @@ def jobs_outside(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Job
             jobs[f"{path}.{index}"] = Job(
                 norm.spec, inputs[0], state, norm.n_power_iterations, norm.moderate
             )
-            if not torch.compiler.is_compiling():  # its guards would read a weak dictionary
-                note_call(norm)
     return jobs
 
 
@@ -76,7 +72,7 @@ def advance_outside(model: nn.Module, tensors: Any, converge: bool) -> None:
         for job in jobs_outside(model, {name: t[index] for name, t in given.items()}).values()
     ]
     if not converge:
-        return advance_jobs(jobs)
+        return step_in_place(jobs, "other")
     for job in jobs:
         fresh = job.spec.converged(job.weight, job.state.vectors.shape[-2])
         for buffer, value in zip(job.state, fresh, strict=True):

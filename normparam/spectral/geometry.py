@@ -35,28 +35,27 @@ def geometry_of(layer: Any, kernel: Sequence[int], sizes: Sequence[int]) -> Geom
     return Geometry(tuple(axes), layer.groups, layer.padding_mode, layer.transposed)
 
 
+def check_unchanged(layer: Any, known: Geometry) -> None:
+    """Raise unless the layer still convolves as it did when it was normalized."""
+    kernel, sizes = [a.kernel for a in known.axes], [a.size for a in known.axes]
+    if geometry_of(layer, kernel, sizes) != known:
+        raise ValueError(
+            f"ConvSpectralNorm's bound on this {base_class(layer).__name__} holds only for the "
+            f"{', '.join(ATTRIBUTES)} that it was registered with. Call remove_spectral_norm, "
+            "change the layer, and register it again."
+        )
+
+
 def _operators(layer: Any) -> list[tuple[NormSpec, Geometry]]:
     members = [m for m in layer.parametrizations["weight"] if isinstance(m, Parametrization)]
     specs = [member.stored_action() for member in members]
     return [(s, s.conv) for s in specs if isinstance(s, NormSpec) and s.conv is not None]
 
 
-def check_unchanged(layer: Any) -> None:
-    """Raise unless the layer still convolves as it did when it was normalized."""
-    for _, known in _operators(layer):
-        kernel, sizes = [a.kernel for a in known.axes], [a.size for a in known.axes]
-        if geometry_of(layer, kernel, sizes) != known:
-            raise ValueError(
-                f"ConvSpectralNorm's bound on this {base_class(layer).__name__} holds only for the "
-                f"{', '.join(ATTRIBUTES)} that it was registered with. Call remove_spectral_norm, "
-                "change the layer, and register it again."
-            )
-
-
 def check_call(layer: Any, input: Tensor, output_size: object) -> None:
     """Raise unless the layer's norm holds for this call."""
     for spec, known in _operators(layer):
-        check_unchanged(layer)
+        check_unchanged(layer, known)
         sizes = input.shape[-len(known.axes) :]
         if not covers(known, sizes):
             raise ValueError(

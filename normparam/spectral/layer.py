@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch import layer_class, rnn
-from normparam._torch.handle import caller_only_reads, plain
+from normparam._torch.handle import plain
 from normparam._torch.lists import cached, caching, lists_of, lone_member, members_of, originals_of
 from normparam._torch.modules import (
     CONVS,
@@ -25,9 +25,10 @@ from normparam._torch.modules import (
 from normparam._torch.runtime import is_optimizing
 from normparam.spectral import geometry
 from normparam.spectral.base import Parametrization, ours_in
-from normparam.spectral.foreign_keys import adopt_foreign_keys
-from normparam.spectral.raw import refit_users, reinitialising
-from normparam.spectral.sync import writes
+from normparam.spectral.forward import scales_input
+from normparam.spectral.loading import load_layer
+from normparam.spectral.norm import Norm
+from normparam.spectral.raw import reinitialising
 
 
 def _evaluate(plist: ParametrizationList) -> Tensor:
@@ -38,25 +39,31 @@ def _evaluate(plist: ParametrizationList) -> Tensor:
     return value
 
 
+def _applied(layer: Any, name: str) -> Tensor:
+    """The tensor `name` for one of our own forwards, which never write to it."""
+    if torch.compiler.is_dynamo_compiling():
+        value: Tensor = getattr(layer, name)
+        return value
+    if (plist := lists_of(layer).get(name)) is None:
+        return getattr(layer, name)  # type: ignore[no-any-return]
+    Parametrization.follower.used(plist)
+    return cached(plist, _evaluate) if caching() else _evaluate(plist)
+
+
 def _tensor_property(name: str) -> property:
     def read(self: Any) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
             value: Tensor = self.parametrizations[name]()
             return value
         plist = lists_of(self)[name]
-        if writes.unwatched:
-            writes.check_unwatched(plist)
         value = cached(plist, _evaluate) if caching() else _evaluate(plist)
-        if caller_only_reads():
-            return value
-        if caching():
-            return cached(plist, lambda _: writes.lend(self, name, value), "lent")
-        return writes.lend(self, name, value)
+        return Parametrization.follower.handed_out(self, name, value)
 
     def write(self: Any, value: Tensor) -> None:
-        plist = lists_of(self)[name]
-        plist.right_inverse(plain(value))
-        refit_users(plist)  # an earlier member may have projected the value
+        plist, follower = lists_of(self)[name], Parametrization.follower
+        if not follower.is_own_value(plist, value):
+            plist.right_inverse(plain(value))
+            follower.raw_written(plist)  # an earlier member may have projected the value
 
     return property(read, write)
 
@@ -67,14 +74,18 @@ def _operands(layer: nn.Module, input: Tensor) -> tuple[Tensor, Tensor] | None:
     if not is_optimizing() and (torch.compiler.is_compiling() or caching()):
         return None
     plist = lists_of(layer)["weight"]
-    if not torch.compiler.is_compiling() and writes.unwatched:
-        writes.check_unwatched(plist)
-    member = lone_member(plist)
-    return member.operands(input, plist.original) if isinstance(member, Parametrization) else None
+    norm = lone_member(plist)
+    if not (isinstance(norm, Norm) and scales_input(norm.spec, input, plist.original)):
+        return None
+    if (found := norm.operands(plist.original)) is None:
+        return None
+    if not torch.compiler.is_compiling():
+        norm.follower.used(plist)
+    return input * found[1], found[0]
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    input, weight = _operands(self, input) or (input, self.weight)
+    input, weight = _operands(self, input) or (input, _applied(self, "weight"))
     return nn.functional.linear(input, weight, self.bias)
 
 
@@ -82,7 +93,7 @@ def _conv_forward(self: Any, input: Tensor) -> Tensor:
     operands = _operands(self, input)
     if operands is None:
         geometry.check_call(self, input, None)
-    return convolve(self, *(operands or (input, self.weight)))
+    return convolve(self, *(operands or (input, _applied(self, "weight"))))
 
 
 def _transposed_forward(base: type[nn.Module]) -> Callable[..., Any]:
@@ -98,7 +109,8 @@ def _guarded_setattr(base: type[nn.Module]) -> Callable[..., None]:
         if name in geometry.ATTRIBUTES_READ and "weight" in lists_of(self):
             before, vars(self)[name] = vars(self)[name], value
             try:
-                geometry.check_unchanged(self)
+                for member in ours_in(lists_of(self)["weight"]):
+                    member.check_layer(self)
             finally:
                 vars(self)[name] = before
         base.__setattr__(self, name, value)
@@ -140,7 +152,7 @@ def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
         for member in ours_in(plist):
             member.refit()
 
-    inherited = rnn.overrides(base) if issubclass(base, nn.RNNBase) else {}
+    inherited = rnn.overrides(base, _applied) if issubclass(base, nn.RNNBase) else {}
 
     def set_state(self: nn.Module, state: Any) -> None:
         inherited.get("__setstate__", base.__setstate__)(self, state)
@@ -152,7 +164,7 @@ def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
         **inherited,
         **{name: _tensor_property(name) for name in names},
         **{m: _resetting(getattr(base, m)) for m in RESET_METHODS if hasattr(base, m)},
-        **load_override(base, adopt_foreign_keys),
+        **load_override(base, load_layer),
         **cast_override(base, _refollow),
         "register_parameter": register_parameter,
         "__setstate__": set_state,

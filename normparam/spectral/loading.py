@@ -1,129 +1,85 @@
-"""Loading one norm's state: ours, at any block size, or a stand-in for another layout's."""
+"""Loading other layouts, and plain weights, into a layer that carries our parametrizations."""
 
 from __future__ import annotations
 
-import warnings
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.modules import Load, buffers_of
-from normparam._torch.stock_norms import VECTOR_KEYS
-from normparam._torch.wrappers import local, whole
-from normparam.checkpoints import native
-from normparam.checkpoints.reading import from_vectors, warn_if_far
-from normparam.linalg.matrix import on_host, probes, working_dtype
-from normparam.linalg.state import State, is_moderate
-from normparam.spectral import targets
-from normparam.spectral.buffers import dtype_of
-from normparam.spectral.foreign_keys import HANDOVER_KEY, Handover
-from normparam.spectral.sync import optimizers as triggers
+from normparam._torch.lists import lists_of, members_of
+from normparam._torch.modules import Load, children_of
+from normparam.checkpoints import layouts, native
+from normparam.checkpoints.reading import Reading, gains, read
+from normparam.linalg.spec import NormSpec
+from normparam.spectral.base import Parametrization, ours_in
 
-if TYPE_CHECKING:
-    from normparam.spectral.norm import Norm
+HANDOVER_KEY = "handover"
 
 
-def _resized(vectors: Tensor, count: int) -> Tensor:
-    """`count` rows that begin with those of `vectors`, so that the estimate is unchanged."""
-    if vectors.ndim == 3:
-        return torch.stack([_resized(block, count) for block in vectors])
-    if len(vectors) >= count:
-        return vectors[:count].clone()
-    rows = on_host(vectors)
-    filler = probes(count - len(rows), rows.shape[1], rows.dtype, rows.device)
-    basis = torch.linalg.qr(torch.cat([rows, filler]).mT).Q.mT
-    return torch.cat([rows, basis[len(rows) :]]).to(vectors.device, working_dtype(vectors.dtype))
+class Handover(NamedTuple):
+    """Passed to a member in place of its own keys: its weight has come from another layout."""
+
+    sigma: float | None
+    """What that layout divided the member's input by; None if it was not normalized."""
+    target: float = 1.0
+    """The target under which the list would give that layout's norm of 1."""
 
 
-def _take_over(norm: Norm, weight: Tensor, sigma: float | None, name: str) -> None:
-    norm.converge(weight, anew=True, divisor=sigma)
-    if sigma is None or weight.is_meta:
-        return
-    if norm.tracks:
-        norm.hold(weight, sigma)
-        if norm.spec.conv is None:
-            found = targets.reached_by(norm, weight).tolist()
-            warn_if_far(name, sigma, max(found, key=lambda each: abs(each / sigma - 1)))
-    elif (norm.factor(weight) * sigma - 1).abs().max() > 1e-5:
-        warnings.warn(
-            f"{name} was saved with its own norm estimate, which a certified layer cannot keep, "
-            'so its outputs change. Use method="power" to reproduce the checkpoint.',
-            stacklevel=2,
-        )
+def _rewrite(load: Load, name: str, plist: ParametrizationList, reading: Reading) -> None:
+    """Put the keys that make `plist` apply the weight of `reading` into the state dict."""
+    members = ours_in(plist)
+    actions = [member.stored_action() for member in members]
+    norm = next((at for at, action in enumerate(actions) if isinstance(action, NormSpec)), None)
+    raw = reading.applied() if norm is None else reading.raw
+    after = 1.0 if norm is None else gains(actions[norm:])
+    # A plain weight is the list's output, and a normalized one is its norm's input.
+    gain = gains(actions) if reading.sigma is None else gains(actions) / after
+    prefix = f"{load.prefix}parametrizations.{name}."
+    load.state[f"{prefix}original"] = raw if gain == 1 else raw / gain
+    for index, member in enumerate(members):
+        load.state[f"{prefix}{index}.{native.SETTINGS_KEY}"] = member.get_extra_state()
+        if index == norm:
+            sigma = None if reading.sigma is None else reading.sigma * after
+            load.state[f"{prefix}{index}.{HANDOVER_KEY}"] = Handover(sigma, 1 / after)
 
 
-def adapt(norm: Norm, version: int) -> None:
-    """Derive what is not stored from state of format `version`, which has just been put in."""
-    weight, own = norm.current_input(), buffers_of(norm)
-    if weight is None:
-        return
-    for field in own.keys() & {"target", *State._fields}:  # a loader may have cast them
-        own[field] = own[field].to(dtype_of(field, weight.dtype))
-    if not norm.learnable:
-        norm.target.data.abs_()  # it may have been learnt
-    if not norm.tracks:
-        return
-    norm.moderate = is_moderate(norm.fingerprint)
-    if version < 2 and not norm.vectors.is_meta:
-        parts = whole(weight), norm.vectors, whole(norm.target)
-        norm.correction.data.mul_(native.version_1_divisor(norm.spec, *parts))
-
-
-def adopt(norm: Norm, version: int | None, trust: bool) -> None:
-    """Use what a loader has put into the buffers, or rebuild them if it has put nothing."""
-    whole_state = not any(tensor.is_meta for tensor in (norm.target, *norm.buffers()))
-    if version is None and trust and whole_state:
-        # torch's distributed checkpoints are read in place, over the blanks of `to_empty`.
-        written = norm.vectors.any() if norm.tracks else (local(norm.target) != 1).any()
-        version = native.VERSION if written else None
-    if version is not None and whole_state:
-        norm.awaits_target = False
-        adapt(norm, version)
-        return
-    if trust and not whole_state and norm.tracks:
-        warnings.warn(
-            f"{norm.label} came without its spectral-norm state, which has been rebuilt. Outputs "
-            "differ a little if the checkpoint had torch's: to keep them, convert it first with "
-            "normparam.checkpoints.convert_state_dict.",
-            stacklevel=2,
-        )
-    norm.restart(afresh=True)
-
-
-def restore(norm: Norm, load: Load) -> None:
-    """Load the norm's part of a state dict. Its list's raw tensors are already in."""
-    state, prefix = load.state, load.prefix
-    weight = norm.current_input()
-    if weight is None:
-        return load.proceed()
-    name = prefix.rsplit(".", 2)[0].replace("parametrizations.", "")
-    triggers.expect_moves(norm)
-    handover = state.pop(prefix + HANDOVER_KEY, None)
-    if all(prefix + key in state for key in VECTOR_KEYS):  # torch's, behind someone else's member
-        u, v = (state.pop(prefix + key) for key in VECTOR_KEYS)
-        handover = Handover(from_vectors(name, whole(weight), u, v, norm.spec.dim).sigma)
-    if handover is not None:
-        return _take_over(norm, weight, handover.sigma, name)
-    own, key = buffers_of(norm), f"{prefix}vectors"
-    if norm.tracks and key in state:
-        *blocks, count, size = own["vectors"].shape
-        if state[key].ndim > 1 and (*state[key].shape[:-2], state[key].shape[-1]) == (
-            *blocks,
-            size,
-        ):
-            state[key] = _resized(state[key], count)
-    version = norm.load_own(load)
-    if version is None:
-        return None
-    norm.awaits_target &= f"{prefix}target" not in state
-    norm.unloaded &= f"{prefix}target" not in state
-    for field, value in own.items():
-        if id(value) == id(state.get(prefix + field)):  # `assign=True`: it must not be edited
-            own[field] = value.clone()
-    adapt(norm, version)
-    # After a partial load the weight and its state may be from different models.
-    plist = prefix[:-1].rpartition(".")[0] + "."
-    if any(missing.startswith(plist) for missing in load.missing):
-        norm.refit(always=any(prefix + field in state for field in State._fields))
-    return None
+def load_layer(layer: nn.Module, load: Load) -> None:
+    """Translate the layer's keys into ours where they are in another layout, then load."""
+    # The root module is shown the whole state dict; the rest is its children's.
+    others = tuple(f"{load.prefix}{child}." for child in children_of(layer))
+    own = f"{load.prefix}parametrizations."
+    state = {k: v for k, v in load.state.items() if k.startswith(own) or not k.startswith(others)}
+    entries = {entry.name: entry for entry in layouts.detect(state)}
+    for name, plist in lists_of(layer).items():
+        if not all(isinstance(member, Parametrization) for member in members_of(plist)):
+            continue
+        key = load.prefix + name
+        entry = entries.get(key)
+        if entry is None and isinstance(state.get(key), Tensor):
+            _rewrite(load, name, plist, Reading(load.state.pop(key)))
+        elif entry is not None and entry.layout not in (layouts.NATIVE, layouts.UNKNOWN):
+            specs = [
+                a for member in ours_in(plist) if isinstance(a := member.stored_action(), NormSpec)
+            ]
+            dim = None
+            if specs:
+                dim = specs[0].dim if specs[0].conv is None else int(specs[0].conv.transposed)
+            try:
+                reading = read(entry, state, dim)
+            except ValueError as error:
+                load.errors.append(str(error))
+                continue
+            for old, new in layouts.wrapped_siblings(entry, state).items():
+                load.state[new] = load.state.pop(old)
+            for old in entry.keys.values():
+                del load.state[old]
+            _rewrite(load, name, plist, reading)
+    # imaginaire scales the bias too, which here is a plain parameter.
+    for key, entry in entries.items():
+        name = key.removeprefix(load.prefix)
+        if entry.layout == layouts.SCALED and name in dict(layer.named_parameters(recurse=False)):
+            load.state[key] = read(entry, state).applied()
+            for old in entry.keys.values():
+                del load.state[old]
+    load.proceed()

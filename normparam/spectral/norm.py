@@ -1,8 +1,10 @@
-"""What `SpectralNorm` and `ConvSpectralNorm` share: a forward that only reads, and its state."""
+"""`Norm`: the forward, the state and the lifecycle that both spectral norms share."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -13,21 +15,20 @@ from normparam._torch.buffers import steady
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of
 from normparam._torch.runtime import is_eager
-from normparam._torch.stock_norms import is_spectral
+from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.checkpoints import native
+from normparam.checkpoints.reading import from_vectors, warn_if_far
+from normparam.linalg import restating
+from normparam.linalg.batched import Job, gaps, step_in_place
+from normparam.linalg.estimate import Sigma
+from normparam.linalg.matrix import real_dtype, working_dtype
 from normparam.linalg.proofs import load_solvers
 from normparam.linalg.spec import NormSpec
-from normparam.linalg.state import State
-from normparam.spectral import buffers, loading, targets
-from normparam.spectral.advance import advance_on
-from normparam.spectral.base import Checks, pretrained_call
-from normparam.spectral.forward import scales_input
+from normparam.linalg.state import STILL, Cause, State, is_moderate, resized
+from normparam.spectral.base import Checks, Parametrization
+from normparam.spectral.loading import HANDOVER_KEY, Handover
 from normparam.spectral.sharded import operators_for, sigma_for
-from normparam.spectral.sync import on_eval as modes
-from normparam.spectral.sync import optimizers as triggers
-from normparam.spectral.sync import untrained as strays
-from normparam.spectral.sync.registration import Registered
 
 Method = Literal["power", "certified"]
 
@@ -41,17 +42,35 @@ def _check_method(name: str, method: str) -> str:
 FIXED: Checks = {"method": _check_method, "learnable": check_flag, "block_size": check_count}
 
 
-class Norm(Registered):
-    """Rescales its input to a target norm. The power method keeps a `State` in buffers."""
+def _dtype_of(name: str, weight_dtype: torch.dtype) -> torch.dtype:
+    return (real_dtype if name in ("target", "correction") else working_dtype)(weight_dtype)
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.is_inference()
+
+
+class Norm(Parametrization):
+    """Rescales its input to a target norm. Only this class writes its target and its state.
+
+    Its `stage` is one of four:
+
+    unbound   Built, and not registered. It has no state. `bind` makes it ready, or empty if the
+              weight is on the meta device.
+    empty     The buffers hold nothing, and a "current" target has not been taken. A load,
+              `finish_load` or `converge` makes it ready. Its first forward calls `finish_load`.
+    ready     The state fits the weight as it was at the last `advance_all` or `converge`, and
+              `forward` only reads it. `to_empty` makes it empty.
+    due       Under FSDP1: an advance could not reach the weight. The next forward takes that step,
+              and makes it ready.
+
+    It never decides when to advance. It reports events to its `follower`, which calls back.
+    """
 
     target: Tensor
     vectors: Tensor
     fingerprint: Tensor
     correction: Tensor
-    due = False
-    """Under FSDP1: the weight has moved, and can only be reached in the next forward."""
-    displaced = False
-    """`eval()` found another weight than the one that was being trained."""
     _free = {"clip": check_flag, "auto_advance": check_flag, "n_power_iterations": check_count}  # noqa: RUF012
 
     def __init__(
@@ -72,7 +91,6 @@ class Norm(Registered):
         self.block_size, self.n_power_iterations = block_size, n_power_iterations
         self.auto_advance = auto_advance
         self.moderate = True  # whether the weight's entries can be squared
-        self.awaits_target = False  # "current" on the meta device
         self._version_1 = False
 
     def _take_effect(self, name: str) -> None:
@@ -89,12 +107,14 @@ class Norm(Registered):
     @property
     def tracks(self) -> bool:
         """Whether there is power-iteration state to advance."""
-        return self.bound and not self.spec.certified
+        return self.stage != "unbound" and not self.spec.certified
 
     @property
     def follows(self) -> bool:
         """Whether that state advances with no call from the user."""
         return self.tracks and self.auto_advance and not self.vectors.is_inference()
+
+    # Reading
 
     def state(self) -> State:
         own = buffers_of(self)
@@ -109,59 +129,59 @@ class Norm(Registered):
             return [None if each is None else steady(each).to(weight.device) for each in found]
         return found
 
-    def _on_use(self, weight: Tensor) -> None:
-        if torch.compiler.is_compiling():
-            return
-        strays.reads[id(self)] = id(weight)
-        if self.unloaded and is_eager(weight) and not weight.is_meta and not pretrained_call():
-            self.arrive()
-        if self.due:
-            advance_on(self, weight.detach())
-
     def forward(self, weight: Tensor) -> Tensor:
-        if not self.bound:
-            if self._goal is None or self.learnable:
-                raise ValueError(
-                    'A learnable or "current" target is set when the parametrization is '
-                    "registered. Pass it to register_parametrization directly."
-                )
-            self._warn_unbound("it keeps no state and solves from scratch on each call")
-            return self._spec_for(self, "weight", weight, self.label).apply(
-                weight, None, self._goal
-            )
-        self._on_use(weight)
+        if self.stage == "unbound":
+            return self._forward_unbound(weight)
+        if self.stage != "ready" and not torch.compiler.is_compiling():
+            self._get_ready(weight)
         if is_sharded(weight):
             return sharded_like(Norm.forward(self, whole(weight)), weight)
         vectors, target, correction = self._read(weight)
         return self.spec.apply(weight, vectors, target, correction, self.moderate)
 
-    def operands(self, input: Tensor, raw: Tensor) -> tuple[Tensor, Tensor] | None:
-        stock = (
-            self.bound
-            and self.moderate
-            and not self.unloaded
-            and type(self).forward is Norm.forward
-        )
-        if not (stock and scales_input(self.spec, input, raw)):
+    def _forward_unbound(self, weight: Tensor) -> Tensor:
+        if self._goal is None or self.learnable:
+            raise ValueError(
+                'A learnable or "current" target is set when the parametrization is '
+                "registered. Pass it to register_parametrization directly."
+            )
+        if not torch.compiler.is_compiling():
+            self.follower.runs_unbound(
+                self, "it keeps no state and solves from scratch on each call"
+            )
+        return self._spec_for(self, "weight", weight, self.label).apply(weight, None, self._goal)
+
+    def _get_ready(self, weight: Tensor) -> None:
+        if self.stage == "due":
+            self.stage = "ready"
+            step_in_place([self.job(weight.detach())], "other")
+        elif is_eager(weight) and not weight.is_meta:
+            self.follower.needs_state(self)
+
+    def operands(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+        """A weight and a factor whose product is `self(weight)`, if it has that form."""
+        if self.stage != "ready" or not self.moderate or type(self).forward is not Norm.forward:
             return None
-        self._on_use(raw)
-        weight, factor = self.spec.operands(raw, *self._read(raw))
-        return input * factor, weight
+        return self.spec.operands(weight, *self._read(weight))
 
-    def factor(self, weight: Tensor, corrected: bool = True) -> Tensor:
-        """What `forward` multiplies each block of a detached, possibly sharded, `weight` by."""
+    def sigma(self, weight: Tensor) -> Sigma:
+        """The estimate or the bound, for a detached and possibly sharded `weight`."""
+        return sigma_for(self.spec, weight, self.vectors.to(weight.device) if self.tracks else None)
+
+    def factor(self, weight: Tensor) -> Tensor:
+        """What `forward` multiplies each block of such a weight by."""
         vectors, target, correction = self._read(weight)
-        if corrected and self.tracks and self.moderate and not is_sharded(weight):
+        if self.tracks and self.moderate and not is_sharded(weight):
             return self.spec.operands(weight, vectors, target.detach(), correction)[1]
-        sigma = sigma_for(self.spec, weight, vectors)
-        return self.spec.factor(weight, sigma, target.detach(), correction if corrected else None)
+        return self.spec.factor(weight, self.sigma(weight), target.detach(), correction)
 
-    def right_inverse(self, weight: Tensor) -> Tensor:
-        if self.place() is None:
-            return weight  # being registered: the parameter keeps its memory
-        self._check_assignment(weight)
-        self.converge(weight.detach())
-        return weight.clone()
+    def keeps_norm(self) -> bool:
+        if self._goal is not None or self.stage == "empty":
+            return self._goal is None
+        weight = self.current_input()
+        return weight is not None and float((self.factor(weight) - 1).abs().max()) < 1e-5
+
+    # Registration
 
     def _spec_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> NormSpec:
         """The spec for this layer, or an error."""
@@ -191,85 +211,293 @@ class Norm(Registered):
 
     def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
         self.spec = self._spec_for(layer, name, weight, self.label)
-        targets.create(self, weight, self._goal or 1.0)
+        self._create_target(weight)
         self.converge(weight, anew=True)
 
-    def converge(self, weight: Tensor, anew: bool = False, divisor: float | None = None) -> None:
+    def follow(self, originals: Sequence[Tensor]) -> None:
+        if self.spec.certified:
+            load_solvers(originals[0].device)
+        super().follow(originals)
+
+    # The target
+
+    def _create_target(self, weight: Tensor) -> None:
+        # Never a scalar, and learnt in the weight's own dtype: FSDP2 shards nothing else.
+        dtype = weight.real.dtype if self.learnable else real_dtype(weight.dtype)
+        target = torch.ones(self.spec.chunks, dtype=dtype, device=weight.device)
+        if self.learnable:
+            self.target = nn.Parameter(target)
+        else:
+            self.register_buffer("target", target)
+        self._reset_target()
+
+    def _set_target(self, values: Tensor) -> None:
+        local(self.target).data.copy_(local(sharded_like(values, self.target)))
+
+    def _reset_target(self) -> None:
+        local(self.target).data.fill_(self._goal or 1.0)
+
+    def _take_target(self, weight: Tensor, divisor: float) -> None:
+        """Make the target the norm of `weight / divisor`. One that has none counts as 1."""
+        found = restating.target_reached(self.spec, weight, self.sigma(weight))
+        usable = (found > self.spec.reserve(weight)) & (found < math.inf)
+        self._set_target(torch.where(usable, found, 1.0) / abs(divisor))
+
+    def _shown_target(self) -> float | list[float] | str:
+        """The target as it stands, or as it will be where it cannot be read."""
+        if self.stage in ("unbound", "empty") or not is_eager(self.target) or self.target.is_meta:
+            return self._goal or "current"
+        values = [float(f"{abs(value):.6g}") for value in self.target.tolist()]
+        return values[0] if len(set(values)) == 1 else values
+
+    # Following the weight
+
+    def job(self, weight: Tensor) -> Job:
+        """The step that would take the state towards `weight`, the norm's detached input."""
+        operators = operators_for(self.spec, weight) if is_sharded(weight) else ()
+        return Job(
+            self.spec, weight, self.state(), self.n_power_iterations, self.moderate, operators
+        )
+
+    @staticmethod
+    def jobs(norms: Iterable[Norm]) -> dict[Norm, Job]:
+        """A job for each norm that has state and a weight. One that FSDP1 hides becomes due."""
+        jobs = {}
+        for norm in norms:
+            if norm.stage == "empty":
+                norm.finish_load()
+            weight = norm.current_input() if norm.tracks else None
+            if weight is None:
+                if norm.tracks and norm.stage == "ready" and norm.place():
+                    norm.stage = "due"
+            elif not weight.is_meta and weight.numel():
+                jobs[norm] = norm.job(weight)
+        return jobs
+
+    @staticmethod
+    def advance_all(norms: Iterable[Norm], cause: Cause, iterations: int = 1) -> None:
+        """Step each norm whose weight has moved, by at least so many `iterations`.
+
+        Sharded ranks must pass the norms in the same order.
+        """
+        jobs = list(Norm.jobs(norms).values())
+        if iterations > 1:
+            jobs = [job._replace(iterations=max(job.iterations, iterations)) for job in jobs]
+        step_in_place(jobs, cause)
+
+    def converge(self, weight: Tensor, anew: bool = False, divisor: float = 1.0) -> None:
         """Fit the state to `weight`.
 
         A "current" target that is waiting, or wanted `anew`, becomes its norm over `divisor`.
         """
-        self.unloaded &= weight.is_meta
-        self.awaits_target |= anew and self._goal is None
+        anew |= self.stage == "empty"
+        self.stage = "empty" if weight.is_meta else "ready"
         if self.tracks:
             operators = () if weight.is_meta else operators_for(self.spec, weight)
-            state = self.spec.converged(weight, self.block_size, operators)
-            buffers.store(self, state, is_sharded(weight))
-        if self.target.is_meta and not weight.is_meta:
-            targets.create(self, weight, self._goal or 1.0)
-        if self.awaits_target and not weight.is_meta:
-            targets.take_from(self, weight, divisor or 1.0)
-            self.awaits_target = False
+            self._store(self.spec.converged(weight, self.block_size, operators), is_sharded(weight))
+        if not weight.is_meta:
+            if self.target.is_meta:
+                self._create_target(weight)
+            if anew and self._goal is None:
+                self._take_target(weight, divisor)
 
-    def hold(self, weight: Tensor, divisor: float) -> None:
-        """Apply `weight / divisor` until the weight next moves."""
-        self.correction.data.copy_(self.factor(weight, corrected=False) * divisor)
+    def _store(self, state: State, stay: bool) -> None:
+        """Put in converged state: on its own device, unless the old buffers are to `stay` put."""
+        self.moderate = is_moderate(state.fingerprint)
+        for name, new in state._asdict().items():
+            old = buffers_of(self).get(name)
+            if old is not None and stay and not old.is_meta:
+                new = new.to(old.device)  # an offloaded shard is not where the layer runs
+            if old is not None and _kind(old) == _kind(new):
+                old.data.copy_(new)  # in place: CUDA graphs and state dicts hold its address
+            else:
+                self.register_buffer(name, new.contiguous())
+
+    def _is_outdated(self, weight: Tensor) -> bool:
+        """Whether `weight` is not the one that the state was fitted to. Waits for the device."""
+        if self.stage == "empty" and self._goal is None:
+            return True
+        if not self.tracks or weight.is_meta or weight.numel() == 0:
+            return False
+        if self.vectors.is_meta or self.vectors.dtype != working_dtype(weight.dtype):
+            return True
+        return bool(gaps([self.job(weight)._replace(moderate=False)])[0] > STILL)
 
     def refit(self, *, always: bool = False) -> None:
         weight = self.current_input()
-        if weight is not None and (
-            always or self.awaits_target or buffers.is_outdated(self, weight)
-        ):
+        if weight is not None and (always or self._is_outdated(weight)):
             self.converge(weight)
 
-    def restart(self, afresh: bool = False) -> None:
-        if self.bound:
-            self.awaits_target = self._goal is None
-            local(self.target.detach()).fill_(self._goal or 1.0)
-            holding = (
-                self.tracks and not self.correction.is_meta and bool(self.correction.ne(1).any())
-            )
-            self.refit(always=afresh or holding)
+    def restart(self) -> None:
+        self._restart(afresh=self.stage == "empty")
 
-    def keeps_norm(self) -> bool:
-        weight = self.current_input() if self._goal is None else None
-        if weight is None or self.awaits_target:
-            return self.awaits_target
-        return float((self.factor(weight) - 1).abs().max()) < 1e-5
-
-    def peers(self) -> list[Any]:
-        return triggers.sharing(self)
-
-    def _adopt(self, version: int | None, trust: bool) -> None:
-        loading.adopt(self, version, trust)
+    def _restart(self, afresh: bool) -> None:
+        if (weight := self.current_input()) is None:
+            return
+        self._reset_target()
+        holding = self.tracks and not self.correction.is_meta and bool(self.correction.ne(1).any())
+        if afresh or holding or self._goal is None or self._is_outdated(weight):
+            self.converge(weight, anew=True)
 
     def reset_parameters(self) -> None:
         """Return to the first target and converge on the weight, as registration does."""
         self.restart()
 
-    def follow(self, originals: Sequence[Tensor]) -> None:
-        if self.spec.certified:
-            load_solvers(originals[0].device)
-        triggers.watch(self, originals if self.tracks and self.auto_advance else None)
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        if self.place() is None:
+            return weight  # being registered: the parameter keeps its memory
+        self._check_assignment(weight)
+        self.converge(weight.detach())
+        return weight.clone()
 
-    def train(self, mode: bool = True) -> Norm:
-        super().train(mode)
-        if (self.displaced or not mode) and self.place() and not torch.compiler.is_compiling():
-            modes.on_mode_change(Norm)
-        return self
+    def _hold(self, weight: Tensor, divisor: float) -> None:
+        """Apply `weight / divisor` until the weight next moves."""
+        target, sigma = self._read(weight)[1].detach(), self.sigma(weight)
+        self.correction.data.copy_(
+            restating.correction_for(self.spec, weight, sigma, target, divisor)
+        )
+
+    def hold_input(self, retarget: bool) -> None:
+        if (weight := self.current_input()) is None:
+            return
+        if self.learnable or (retarget and not self.tracks):
+            target = whole(self.target.detach())
+            reached = restating.target_reached(self.spec, weight, self.sigma(weight))
+            if retarget and not self.tracks:
+                self._set_target(reached.maximum(target * self.spec.clip))
+            else:  # a learnt target may have gone with the weight that is being restored
+                self._set_target(torch.where(target.isfinite(), target, reached))
+        if self.tracks:
+            self._hold(weight, 1.0)
+
+    # Loading
 
     def _on_load(self, load: Load) -> None:
-        loading.restore(self, load)
+        """Load the norm's part of a state dict. Its list's raw tensors are already in."""
+        state, prefix = load.state, load.prefix
+        if (weight := self.current_input()) is None:
+            return load.proceed()
+        self.follower.loaded(self)
+        name = prefix.rsplit(".", 2)[0].replace("parametrizations.", "")
+        handover = state.pop(prefix + HANDOVER_KEY, None)
+        if all(prefix + key in state for key in VECTOR_KEYS):  # torch's, behind another's member
+            u, v = (state.pop(prefix + key) for key in VECTOR_KEYS)
+            handover = Handover(from_vectors(name, whole(weight), u, v, self.spec.dim).sigma)
+        if handover is not None:
+            return self._take_over(weight, handover, name)
+        own, key, before = buffers_of(self), f"{prefix}vectors", self._shown_target()
+        if self.tracks and key in state:
+            state[key] = resized(state[key], own["vectors"].shape)
+        if (version := self._load_own(load)) is None:
+            return None
+        for field, value in own.items():
+            if id(value) == id(state.get(prefix + field)):  # `assign=True`: it must not be edited
+                own[field] = value.clone()
+        self._adapt(version)
+        if f"{prefix}target" in state and not self.target.is_meta:
+            self.stage = "ready"
+            self._tell_if_retargeted(name, before)
+        # After a partial load the weight and its state may be from different models.
+        plist = prefix[:-1].rpartition(".")[0] + "."
+        if any(missing.startswith(plist) for missing in load.missing):
+            self.refit(always=any(prefix + field in state for field in State._fields))
+        return None
+
+    def _take_over(self, weight: Tensor, handover: Handover, name: str) -> None:
+        """Go on from another layout's weight, with its estimate if it had one."""
+        sigma = handover.sigma
+        self.converge(weight, anew=True, divisor=sigma or 1.0)
+        if sigma is None or weight.is_meta:
+            return
+        if self.tracks:
+            self._hold(weight, sigma)
+            if self.spec.conv is None:
+                found = restating.target_reached(self.spec, weight, self.sigma(weight)).tolist()
+                warn_if_far(name, sigma, max(found, key=lambda each: abs(each / sigma - 1)))
+            target = self._shown_target()
+            if self._is_fixed() and not _is_near(target, handover.target):
+                warnings.warn(
+                    f"{name} was saved with a norm of {handover.target:g}, and is built with "
+                    f"target={target}. Outputs are unchanged until the weight next moves, and then "
+                    f"jump. Build it with target={handover.target:g}, or call "
+                    "normparam.advance(model, converge=True) to make that jump now.",
+                    stacklevel=2,
+                )
+        elif (self.factor(weight) * sigma - 1).abs().max() > 1e-5:
+            warnings.warn(
+                f"{name} was saved with its own norm estimate, which a certified layer cannot "
+                'keep, so its outputs change. Use method="power" to reproduce the checkpoint.',
+                stacklevel=2,
+            )
+
+    def _is_fixed(self) -> bool:
+        """Whether the user chose the target, so that a checkpoint's would be a surprise."""
+        return self._goal is not None and not self.learnable
+
+    def _tell_if_retargeted(self, name: str, before: Any) -> None:
+        now = self._shown_target()
+        # An average is stored in a certified layer as a target that is a little lower.
+        under = 0.25 if self.spec.certified else 0.0
+        if self._is_fixed() and not (_is_near(now, before) or _is_near(now, self._goal, under)):
+            warnings.warn(
+                f"{name} is built with target={self._goal}, but was saved with {now}, which it now "
+                "has. Build it with that target, or assign the norm's .target after loading.",
+                stacklevel=2,
+            )
+
+    def _adapt(self, version: int) -> None:
+        """Derive what is not stored from state of format `version`, which has just been put in."""
+        weight, own = self.current_input(), buffers_of(self)
+        if weight is None:
+            return
+        for field in own.keys() & {"target", *State._fields}:  # a loader may have cast them
+            own[field] = own[field].to(_dtype_of(field, weight.dtype))
+        if not self.learnable:
+            self.target.data.abs_()  # it may have been learnt
+        if not self.tracks:
+            return
+        self.moderate = is_moderate(self.fingerprint)
+        if version < 2 and not self.vectors.is_meta:
+            parts = whole(weight), self.vectors, whole(self.target)
+            self.correction.data.mul_(native.version_1_divisor(self.spec, *parts))
+
+    def _adopt(self, version: int | None, trust: bool) -> None:
+        is_whole = not any(tensor.is_meta for tensor in (self.target, *self.buffers()))
+        if version is None and trust and is_whole:
+            # torch's distributed checkpoints are read in place, over the blanks of `to_empty`.
+            written = self.vectors.any() if self.tracks else (local(self.target) != 1).any()
+            version = native.VERSION if written else None
+        if version is not None and is_whole:
+            self.stage = "ready"
+            self._adapt(version)
+            return self._tell_if_retargeted(self.label, self._goal)
+        if trust and not is_whole and self.tracks:
+            warnings.warn(
+                f"{self.label} came without its spectral-norm state, which has been rebuilt. "
+                "Outputs differ a little if the checkpoint had torch's: to keep them, convert it "
+                "first with normparam.checkpoints.convert_state_dict.",
+                stacklevel=2,
+            )
+        return self._restart(afresh=True)
 
     def _on_cast(self, before: dict[str, Tensor]) -> None:
+        """Keep 32 bits, and blank what `to_empty` has left holding anything."""
         super()._on_cast(before)
-        buffers.undo_narrowing(self, before)
+        own = buffers_of(self)
+        for name, old in before.items():
+            new, dtype = own[name], _dtype_of(name, own[name].dtype)
+            if old.is_meta and not new.is_meta:
+                own[name] = torch.full_like(new, int(name in ("target", "correction")), dtype=dtype)
+            elif new.dtype != dtype:
+                own[name] = old.to(new.device, dtype)
         if any(old.is_meta for old in before.values()) and not self.target.is_meta:
-            local(self.target.detach()).fill_(self._goal or 1.0)
+            self._reset_target()
+            self.stage = "empty"
 
     def __getstate__(self) -> dict[str, Any]:
         spec = native.encode(native.Settings(1, self.spec)).tolist()
-        return {**super().__getstate__(), "spec": spec}
+        awaits = self.stage == "empty" and self._goal is None
+        return {**super().__getstate__(), "spec": spec, "awaits_target": awaits}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         key = "spec" if "spec" in state else "_recipe"
@@ -280,9 +508,15 @@ class Norm(Registered):
         super().migrate()
         if self._version_1:
             self._version_1 = False
-            loading.adapt(self, 1)
+            self._adapt(1)
 
     def extra_repr(self) -> str:
-        target = targets.shown(self) or self._goal or "current"
-        shown = [f"target={target!r}", f"method={self.method!r}"]
+        shown = [f"target={self._shown_target()!r}", f"method={self.method!r}"]
         return ", ".join(shown + [f"{n}=True" for n in ("clip", "learnable") if getattr(self, n)])
+
+
+def _is_near(first: Any, second: Any, under: float = 0.0) -> bool:
+    """Whether a target, one number or one for each chunk, is the `second` or that share `under`."""
+    ours, theirs = (torch.tensor(each, device="cpu") for each in (first, second))
+    ratio = ours / theirs
+    return bool(((ratio <= 1 + 2**-8) & (ratio >= 1 - 2**-8 - under)).all())

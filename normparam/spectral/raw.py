@@ -10,31 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import lists_of, members_of, with_members
-from normparam.checkpoints.reading import gains
-from normparam.spectral.base import Parametrization, evaluate, ours_in
-
-
-class Passthrough(nn.Module):
-    """A member that does nothing."""
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight
-
-    def right_inverse(self, weight: Tensor) -> Tensor:
-        return weight.clone()
-
-
-class Constant(nn.Module):
-    """A member that ignores its input."""
-
-    value: Tensor
-
-    def __init__(self, value: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("value", value, persistent=False)
-
-    def forward(self, *originals: Tensor) -> Tensor:
-        return self.value.to(originals[-1].dtype)  # FSDP2 may compute in another dtype
+from normparam.spectral.base import Parametrization, ours_in
+from normparam.weights.members import Constant, Passthrough, evaluate
 
 
 @contextlib.contextmanager
@@ -87,14 +64,14 @@ def raw_weights(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         for plist in plists:
-            refit_users(plist)
+            Parametrization.follower.raw_written(plist)
 
 
 @contextlib.contextmanager
 def unwrapped(plist: ParametrizationList) -> Iterator[Tensor]:
     """The weight as it was before our parametrizations, to read or write. `ScaledLR` is undone."""
     first = members_of(plist)[0]
-    gain = gains([first.stored_action()]) if isinstance(first, Parametrization) else 1.0
+    gain = first.gain if isinstance(first, Parametrization) else 1.0
     with _exposed(plist):
         raw = plist().detach()
         value = raw if gain == 1 else raw * gain
@@ -103,23 +80,15 @@ def unwrapped(plist: ParametrizationList) -> Iterator[Tensor]:
             raw.copy_(value / gain)
 
 
-def refit_users(plist: ParametrizationList) -> None:
-    """The list's raw tensors may have been overwritten: refit every layer that is tied to them."""
-    for member in ours_in(plist):
-        for user in (member, *member.peers()):
-            user.refit()
-
-
 @contextlib.contextmanager
 def reinitialising(layer: nn.Module) -> Iterator[None]:
     """Run the layer's own initialiser. It means the weight after any `ScaledLR`, not before."""
     plists = list(lists_of(layer).values())
     members = [member for plist in plists for member in ours_in(plist)]
     scaled = [
-        (plist.original, gain)
+        (plist.original, first.gain)
         for plist in plists
-        if isinstance(first := members_of(plist)[0], Parametrization)
-        and (gain := gains([first.stored_action()])) != 1
+        if isinstance(first := members_of(plist)[0], Parametrization) and first.gain != 1
     ]
     for original, gain in scaled:
         original.detach().mul_(gain)
@@ -132,4 +101,4 @@ def reinitialising(layer: nn.Module) -> Iterator[None]:
         for member in members:
             member.restart()
         for plist in plists:
-            refit_users(plist)
+            Parametrization.follower.raw_written(plist)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from normparam._checks import check_flag, check_positive
-from normparam._torch.modules import TRANSPOSED, Load
+from normparam._torch.modules import TRANSPOSED
 from normparam.linalg.matrix import sides
-from normparam.spectral.sync.registration import Registered
+from normparam.spectral.base import Parametrization
 
 
-class ScaledLR(Registered):
+class ScaledLR(Parametrization):
     """The layer applies `gain * raw`, so an Adam step moves its weight `gain` times as far.
 
     Registered first, it divides the raw tensor by the gain, so no output changes; a layer that is
@@ -51,12 +52,11 @@ class ScaledLR(Registered):
     def stored_action(self) -> float:
         return self.gain
 
-    def _on_load(self, load: Load) -> None:
-        self.load_own(load)
-
     def forward(self, weight: Tensor) -> Tensor:
-        if self.equalized and not self.bound:
-            self._warn_unbound("it does not know its fan-in, and applies the multiplier alone")
+        if self.equalized and not self.bound and not torch.compiler.is_compiling():
+            self.follower.runs_unbound(
+                self, "it does not know its fan-in, and applies the multiplier alone"
+            )
         return weight * self.gain
 
     def right_inverse(self, weight: Tensor) -> Tensor:

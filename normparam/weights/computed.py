@@ -1,142 +1,404 @@
-"""Tensors that a layer computes from others: by a parametrization, or by a hook that we know."""
+"""The ways in which a layer can compute a weight from other tensors: one class for each."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch import stock_norms
-from normparam._torch.lists import lists_of, originals_of
-from normparam._torch.modules import children_of, join, parameters_of, pre_hooks_of
-from normparam._torch.wrappers import unwrap, whole
+from normparam._torch.hooks import Transient
+from normparam._torch.layer_class import base_class
+from normparam._torch.lists import lists_of, members_of, originals_of, with_members
+from normparam._torch.modules import (
+    bare_copy,
+    buffers_of,
+    children_of,
+    parameters_of,
+    pre_hooks_of,
+)
+from normparam._torch.wrappers import local, sharded_like, whole
+from normparam.linalg import restating
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.base import evaluate
-from normparam.spectral.geometry import check_unchanged
-from normparam.spectral.norm import Norm
-
-SCALED = ("weight", "bias")
-"""What imaginaire's hook computes, each as `<name>_ori * <name>_scale`."""
+from normparam.weights.members import Constant, Passthrough, evaluate, ours_in
 
 
-def layers_of(
-    model: nn.Module, *, unwrapped: bool = True, repeats: bool = False, insides: bool = False
-) -> Iterator[tuple[str, nn.Module]]:
-    """`named_modules` without, by default, wrappers or the insides of parametrizations."""
-    seen: set[nn.Module] = set()
+class TorchNorm(NamedTuple):
+    """One of torch's spectral norms, which divides `input` by `u^H M v`."""
 
-    def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        module = unwrap(module) if unwrapped else module
-        if repeats or module not in seen:
-            seen.add(module)
-            yield path, module
-            for name, child in children_of(module).items():
-                hidden = not insides and name == "parametrizations" and lists_of(module)
-                if child is not None and not hidden:
-                    yield from walk(join(path, name), child)
-
-    return walk("", model)
+    input: Tensor
+    dim: int
+    u: Tensor
+    v: Tensor
 
 
-def scaling_hook(layer: nn.Module) -> int | None:
-    """The key of imaginaire's hook among the layer's pre-hooks."""
+def _put(raw: Tensor, value: Tensor) -> None:
+    local(raw).data.copy_(local(value))
+
+
+def _put_weight_norm(gain: Tensor, direction: Tensor, value: Tensor) -> None:
+    parts = restating.weight_norm_parts(whole(value), gain.shape, whole(direction.detach()))
+    for raw, part in zip((gain, direction), parts, strict=True):
+        _put(raw, sharded_like(part, raw))
+
+
+class Computed:
+    """The tensor `name` of `layer`. The defaults suit a hook that sets it before each forward.
+
+    To make the layer apply a value: `write` it, `refit` once every tied tensor has been written
+    too, and then `hold` it.
+    """
+
+    is_ours = False
+    """Whether normparam has a part in it."""
+
+    def __init__(self, layer: nn.Module, name: str) -> None:
+        self.layer, self.name = layer, name
+
+    def inputs(self) -> list[str]:
+        """The layer's own tensors that serve only to compute this one."""
+        raise NotImplementedError
+
+    def raws(self) -> list[Tensor]:
+        """What it is computed from. The first says whether it is a parameter."""
+        return [getattr(self.layer, name) for name in self.inputs()]
+
+    def steps(self) -> list[Any]:
+        """Its parametrizations, or its hooks."""
+        raise NotImplementedError
+
+    def parameters(self) -> list[Tensor]:
+        """Those that its steps have of their own."""
+        return []
+
+    def _compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def read(self) -> Tensor:
+        """What the layer applies in eval mode, detached. Nothing is written."""
+        with torch.no_grad(), autocast_off():
+            return self._compute()
+
+    def unwritable(self) -> str | None:
+        """Why `write` cannot work, if it cannot."""
+        return None
+
+    def writes_in_place(self) -> bool:
+        """Whether `write` leaves every tensor in the memory that it has."""
+        return self.unwritable() is None
+
+    def write(self, value: Tensor) -> None:
+        """Set the raw tensors so that the layer applies `value`, but for a spectral norm."""
+        _put(self.raws()[0], value)
+
+    def torch_norm(self) -> TorchNorm | None:
+        """torch's spectral norm, if it is among the steps."""
+        return None
+
+    def refit(self) -> None:
+        """The raw tensors have been overwritten: solve any spectral norm's state afresh."""
+        if (norm := self.torch_norm()) is not None:
+            left, right, _ = singular_pair(norm.input, norm.dim)
+            norm.u.data.copy_(left)
+            norm.v.data.copy_(right)
+
+    def hold(self, retarget: bool) -> None:
+        """Have any spectral norm divide by 1, until its weight moves or torch's iterates."""
+        if (norm := self.torch_norm()) is not None:
+            left, right = restating.torch_vectors(norm.input, norm.dim, norm.u)
+            norm.u.data.copy_(left)
+            norm.v.data.copy_(right)
+
+    def refresh(self) -> None:
+        """Bring up to date the plain attribute that a hook sets."""
+        setattr(self.layer, self.name, self.read())
+
+    @contextlib.contextmanager
+    def replaced(self, value: Tensor | None) -> Iterator[None]:
+        """Inside the block the layer applies `value`, or else its first raw tensor."""
+        fixed = whole(self.raws()[0].detach() if value is None else value).clone()
+        hook = Transient(lambda layer: setattr(layer, self.name, fixed))
+        hooks, own = pre_hooks_of(self.layer), stock_norms.hooks_of(self.layer).get(self.name)
+        with contextlib.ExitStack() as undo:
+            # In place of torch's own hook, which would iterate; after any other.
+            if keys := [key for key, each in hooks.items() if each is own]:
+                undo.callback(hooks.__setitem__, keys[0], own)
+                hooks[keys[0]] = hook
+            else:
+                undo.enter_context(self.layer.register_forward_pre_hook(hook))
+            hook(self.layer)
+            yield
+
+    def strip(self, twin: nn.Module) -> None:
+        """Take the computation out of `twin`, a copy of the layer that shares its hooks."""
+        for name in (self.name, *self.inputs()):
+            for table in (vars(twin), parameters_of(twin), buffers_of(twin)):
+                table.pop(name, None)
+        stock_norms.drop_hooks(twin, self.name, self.steps())
+
+
+class Parametrized(Computed):
+    """By a list of `torch.nn.utils.parametrize`, whoever wrote its members."""
+
+    @property
+    def plist(self) -> ParametrizationList:
+        return lists_of(self.layer)[self.name]
+
+    @property
+    def is_ours(self) -> bool:  # type: ignore[override]
+        return bool(ours_in(self.plist))
+
+    def inputs(self) -> list[str]:
+        return []
+
+    def raws(self) -> list[Tensor]:
+        return originals_of(self.plist)
+
+    def steps(self) -> list[Any]:
+        return members_of(self.plist)
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for member in self.steps() for parameter in member.parameters()]
+
+    def mask(self) -> Tensor | None:
+        """The mask of `torch.ao.pruning`'s parametrization, if that comes last."""
+        last = self.steps()[-1]
+        return last.mask if type(last).__name__ == "FakeSparsity" else None
+
+    def read(self) -> Tensor:
+        for member in ours_in(self.plist):
+            member.check_layer(self.layer)
+        return evaluate(self.plist)
+
+    def unwritable(self) -> str | None:
+        for member in self.steps():
+            if not hasattr(member, "right_inverse") and self.mask() is None:
+                return f"is parametrized by {type(member).__name__}, which has no right_inverse"
+        return None
+
+    def writes_in_place(self) -> bool:
+        first, *rest = steps = self.steps()
+        known = stock_norms.is_spectral(first) or stock_norms.is_weight_norm(first)
+        return steps == ours_in(self.plist) or (not rest and (known or self.mask() is not None))
+
+    def write(self, value: Tensor) -> None:
+        if not self.writes_in_place():
+            setattr(self.layer, self.name, value.clone())
+        elif stock_norms.is_weight_norm(self.steps()[0]):
+            gain, direction = self.raws()
+            _put_weight_norm(gain, direction, value)
+        else:
+            for member in ours_in(self.plist):
+                value = value / member.gain
+            super().write(value)
+
+    def torch_norm(self) -> TorchNorm | None:
+        for at, member in enumerate(self.steps()):
+            if vectors := stock_norms.vectors_of(member):
+                return TorchNorm(whole(evaluate(self.plist, at)), member.dim, *vectors)
+        return None
+
+    def refit(self) -> None:
+        for member in ours_in(self.plist):
+            member.refit(always=True)
+        super().refit()
+
+    def hold(self, retarget: bool) -> None:
+        for member in ours_in(self.plist):
+            member.hold_input(retarget)
+        super().hold(retarget)
+
+    def refresh(self) -> None:
+        """It is computed on each read."""
+
+    @contextlib.contextmanager
+    def replaced(self, value: Tensor | None) -> Iterator[None]:
+        with with_members(self.plist, [Passthrough() if value is None else Constant(whole(value))]):
+            yield
+
+    def strip(self, twin: nn.Module) -> None:
+        object.__setattr__(twin, "__class__", base_class(self.layer))
+        children_of(twin).pop("parametrizations", None)
+        super().strip(twin)
+
+
+class Hooked(Computed):
+    """By a subclass of one of torch's two hooks, as DUE and i-ResNet have. It can only be read."""
+
+    def __init__(self, layer: nn.Module, name: str, hook: Any) -> None:
+        super().__init__(layer, name)
+        self.hook = hook
+
+    def inputs(self) -> list[str]:
+        log = f"{self.name}_sigma"
+        return stock_norms.hook_tensors(self.hook) + [log] * (log in buffers_of(self.layer))
+
+    def steps(self) -> list[Any]:
+        return [self.hook]
+
+    def _compute(self) -> Tensor:
+        return self.compute_from({})
+
+    def compute_from(self, given: dict[str, Tensor]) -> Tensor:
+        """The weight, with the `given` tensors in place of the layer's."""
+        layer = self.layer
+        buffers = {k: b if b is None else b.clone() for k, b in buffers_of(layer).items()}
+        scratch = bare_copy(layer, base_class(layer), dict(parameters_of(layer)), buffers)
+        vars(scratch).update(given, training=False)
+        return stock_norms.hook_value(scratch, self.hook)
+
+    def unwritable(self) -> str | None:
+        return f"is computed by {type(self.hook).__name__}, which has no known inverse"
+
+
+class SpectralHooked(Hooked):
+    """By `torch.nn.utils.spectral_norm`."""
+
+    def unwritable(self) -> str | None:
+        return None
+
+    def torch_norm(self) -> TorchNorm | None:
+        raw, u, v, *_ = self.raws()
+        return TorchNorm(whole(raw.detach()), self.hook.dim, u, v)
+
+
+class WeightNormHooked(Hooked):
+    """By `torch.nn.utils.weight_norm`."""
+
+    def unwritable(self) -> str | None:
+        return None
+
+    def write(self, value: Tensor) -> None:
+        gain, direction, *_ = self.raws()
+        _put_weight_norm(gain, direction, value)
+
+
+class Scaled(Computed):
+    """By imaginaire's hook, as `<name>_ori * <name>_scale`; `then` perhaps by one of torch's."""
+
+    def __init__(self, layer: nn.Module, name: str, hook: Any, then: Hooked | None) -> None:
+        super().__init__(layer, name)
+        self.hook, self.then = hook, then
+
+    def inputs(self) -> list[str]:
+        return [
+            f"{self.name}_ori",
+            f"{self.name}_scale",
+            *(self.then.inputs() if self.then else ()),
+        ]
+
+    def raws(self) -> list[Tensor]:
+        return [getattr(self.layer, f"{self.name}_ori")]
+
+    def steps(self) -> list[Any]:
+        return [self.hook, *(self.then.steps() if self.then else ())]
+
+    @property
+    def scale(self) -> Any:
+        return getattr(self.layer, f"{self.name}_scale")
+
+    def _scaled(self) -> Tensor:
+        value: Tensor = self.raws()[0].detach() * self.scale
+        return value
+
+    def _compute(self) -> Tensor:
+        if self.then is None:
+            return self._scaled()
+        return self.then.compute_from({self.then.inputs()[0]: self._scaled()})
+
+    def write(self, value: Tensor) -> None:
+        super().write(value / self.scale)
+
+    def torch_norm(self) -> TorchNorm | None:
+        norm = self.then.torch_norm() if self.then else None
+        return norm and norm._replace(input=self._scaled())
+
+
+class Pruned(Computed):
+    """By `torch.nn.utils.prune`, as `<name>_orig * <name>_mask`."""
+
+    def inputs(self) -> list[str]:
+        return [f"{self.name}_orig", f"{self.name}_mask"]
+
+    def steps(self) -> list[Any]:
+        return [stock_norms.pruning_hooks(self.layer)[self.name]]
+
+    def _compute(self) -> Tensor:
+        value: Tensor = self.steps()[0].apply_mask(self.layer)
+        return value
+
+
+def _scaling_hook(layer: nn.Module) -> Any:
     if "weight_ori" not in parameters_of(layer) or not hasattr(layer, "weight_scale"):
         return None
-    hooks = {k: h for k, h in pre_hooks_of(layer).items() if not isinstance(h, stock_norms.Hook)}
-    keys = [key for key, hook in hooks.items() if len(hooks) == 1 or hasattr(hook, "weight_name")]
-    return keys[0] if len(keys) == 1 else None
+    hooks = [h for h in pre_hooks_of(layer).values() if not isinstance(h, stock_norms.Hook)]
+    hooks = [hook for hook in hooks if len(hooks) == 1 or hasattr(hook, "weight_name")]
+    return hooks[0] if len(hooks) == 1 else None
 
 
-def scaled_names(layer: nn.Module) -> list[str]:
-    if scaling_hook(layer) is None:
-        return []
-    return [name for name in SCALED if parameters_of(layer).get(f"{name}_ori") is not None]
+def computed_in(layer: nn.Module, pruned: bool = False) -> dict[str, Computed]:
+    """The layer's computed tensors, by name.
 
-
-def derived_names(layer: nn.Module) -> list[str]:
-    """The layer's tensors that a parametrization or a known hook computes."""
-    names = [*lists_of(layer), *stock_norms.hooks_of(layer), *scaled_names(layer)]
-    return list(dict.fromkeys(names))
-
-
-def hooks_inputs(layer: nn.Module) -> list[str]:
-    """The names of all that the known hooks read. A plain layer has none of them."""
-    hooks = stock_norms.hooks_of(layer).values()
-    names = [name for hook in hooks for name in stock_norms.hook_tensors(hook)]
-    if scaled_names(layer):
-        names += [f"{name}_{part}" for name in SCALED for part in ("ori", "scale")]
-    return names
-
-
-def raw_tensors(layer: nn.Module, name: str) -> list[Tensor]:
-    """What the derived tensor `name` is computed from."""
-    if name in lists_of(layer):
-        return originals_of(lists_of(layer)[name])
-    if name in scaled_names(layer):
-        return [getattr(layer, f"{name}_ori")]
-    hook = stock_norms.hooks_of(layer)[name]
-    return [getattr(layer, raw) for raw in stock_norms.hook_tensors(hook)]
-
-
-def _scaled(layer: nn.Module, name: str) -> Tensor:
-    value: Tensor = getattr(layer, f"{name}_ori").detach() * getattr(layer, f"{name}_scale")
-    return value
-
-
-@autocast_off()
-def applied(layer: nn.Module, name: str) -> Tensor:
-    """The derived tensor `name` as the layer applies it in eval mode. Nothing is written."""
-    if name in lists_of(layer):
-        if name == "weight":
-            check_unchanged(layer)
-        return evaluate(lists_of(layer)[name])
-    hook = stock_norms.hooks_of(layer).get(name)
-    inputs: Any = layer
-    with torch.no_grad():
-        if hook is None:
-            return _scaled(layer, name)
-        if name in scaled_names(layer):
-            first, *rest = stock_norms.hook_tensors(hook)
-            given = {first: _scaled(layer, name), **{each: getattr(layer, each) for each in rest}}
-            inputs = SimpleNamespace(**given)
-        return stock_norms.hook_value(inputs, hook)
-
-
-@autocast_off()
-def stock_spectral(layer: nn.Module) -> dict[str, tuple[Tensor, int, Tensor, Tensor]]:
-    """By name, for each of torch's spectral norms on the layer: its input, its dim, u and v."""
-    with torch.no_grad():
-        return {
-            name: (_scaled(layer, name) if name in scaled_names(layer) else whole(read()), *rest)  # type: ignore[misc]
-            for name, read, *rest in stock_norms.spectral_vectors(layer)
-        }
-
-
-@autocast_off()
-def solve_afresh(modules: list[nn.Module]) -> None:
-    """Fit spectral-norm state, ours and torch's, to raw weights that have just been overwritten."""
-    with torch.no_grad():
-        for module in modules:
-            if isinstance(module, Norm):
-                module.refit(always=True)
-            for weight, dim, u, v in stock_spectral(module).values():
-                left, right, _ = singular_pair(weight, dim)
-                u.copy_(left)
-                v.copy_(right)
-
-
-def rerun_hooks(layer: nn.Module) -> None:
-    """Bring up to date the plain attributes that the known hooks, and pruning, set in forward."""
+    A pruned one is listed only on request: folding and averaging keep it as a tensor and a mask.
+    """
+    found: dict[str, Computed] = {name: Parametrized(layer, name) for name in lists_of(layer)}
     if not pre_hooks_of(layer):
-        return
-    with torch.no_grad():
-        for name in set(derived_names(layer)) - set(lists_of(layer)):
-            setattr(layer, name, applied(layer, name))
-        for hook in pre_hooks_of(layer).values():
-            if isinstance(hook, BasePruningMethod):
-                hook(layer, ())
+        return found
+    hooked = {}
+    for name, hook in stock_norms.hooks_of(layer).items():
+        kind = WeightNormHooked if stock_norms.is_weight_norm(hook) else Hooked
+        hooked[name] = (SpectralHooked if stock_norms.is_spectral(hook) else kind)(
+            layer, name, hook
+        )
+    found |= hooked
+    if (scaling := _scaling_hook(layer)) is not None:
+        for name in ("weight", "bias"):
+            if parameters_of(layer).get(f"{name}_ori") is not None:
+                found[name] = Scaled(layer, name, scaling, hooked.get(name))
+    if pruned:
+        found = {name: Pruned(layer, name) for name in stock_norms.pruning_hooks(layer)} | found
+    return found
+
+
+def inputs_in(layer: nn.Module) -> list[str]:
+    """The layer's tensors that a fold would remove. A plain layer has none."""
+    found = computed_in(layer).values()
+    names = [name for each in found for name in each.inputs()]
+    # imaginaire keeps these two even where there is no bias.
+    return names + ["bias_ori", "bias_scale"] * any(isinstance(each, Scaled) for each in found)
+
+
+def refit_all(layers: Iterable[nn.Module]) -> None:
+    """Fit spectral-norm state, ours and torch's, to raw weights that have just been overwritten."""
+    with torch.no_grad(), autocast_off():
+        for layer in layers:
+            for each in computed_in(layer).values():
+                each.refit()
+
+
+def refresh_all(layers: Iterable[nn.Module]) -> None:
+    """Bring up to date the plain attributes that hooks set in forward."""
+    for layer in layers:
+        if pre_hooks_of(layer):
+            for each in computed_in(layer, pruned=True).values():
+                each.refresh()
+
+
+def _refuse_saving(*_: Any) -> None:
+    raise RuntimeError(
+        "A model with normalized layers cannot be saved inside swapped(). Save "
+        "averaged_state_dict() for the average, or state_dict() after the block."
+    )
+
+
+@contextlib.contextmanager
+def bypassed(computed: Computed, value: Tensor | None) -> Iterator[None]:
+    """`replaced`, on a layer that meanwhile refuses to be saved."""
+    hook = Transient(_refuse_saving)
+    with computed.layer.register_state_dict_pre_hook(hook), computed.replaced(value):
+        yield

@@ -1,33 +1,35 @@
-"""Independent copies of a model: as it is, or with its derived weights made plain."""
+"""Independent copies of a model: as it is, or with its computed weights made plain."""
 
 from __future__ import annotations
 
 import copy
 import types
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from normparam._torch import rnn, stock_norms
+from normparam._torch import rnn
 from normparam._torch.layer_class import base_class
-from normparam._torch.lists import lists_of
+from normparam._torch.lists import lists_of, members_of
 from normparam._torch.modules import (
     OWN_FIELDS,
     buffers_of,
     call_hooks_of,
     children_of,
     forget_compilation,
-    join,
     parameters_of,
     pre_hooks_of,
 )
 from normparam._torch.wrappers import is_fsdp, unwrap
-from normparam.spectral.base import Parametrization
-from normparam.weights import computed as derived
-from normparam.weights.computed import derived_names, layers_of, raw_tensors
-from normparam.weights.walk import ATOMS, CODE, Carrier
+from normparam.weights.computed import Computed, computed_in, inputs_in, refresh_all
+from normparam.weights.members import OwnMember, evaluate
+from normparam.weights.naming import join, layers_of
+from normparam.weights.translating import Translator
+from normparam.weights.walk import ATOMS, CODE
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,15 +40,15 @@ def _copies_itself(layer: nn.Module) -> bool:
 
 
 def attributes_of(layer: nn.Module) -> dict[str, Any]:
-    """What the layer holds apart from torch's tables and the tensors that are derived."""
-    if isinstance(layer, Parametrization):
+    """What the layer holds apart from torch's tables and the tensors that are computed."""
+    if isinstance(layer, OwnMember):
         return {}
     table = vars(layer)
     names = table.keys() - OWN_FIELDS
     if isinstance(layer, nn.RNNBase):
         names -= set(rnn.WEIGHT_LIST)
     if pre_hooks_of(layer):
-        names -= {*derived_names(layer), *derived.hooks_inputs(layer)}
+        names -= {*computed_in(layer), *inputs_in(layer)}
     if _copies_itself(layer):
         names = {name for name in names if isinstance(table[name], ATOMS)}
     return {name: value for name, value in table.items() if name in names}
@@ -62,23 +64,25 @@ def parts_of(model: nn.Module) -> dict[int, Any]:
     return parts
 
 
-def carrier_for(model: nn.Module, pairs: Iterable[tuple[nn.Module, nn.Module]]) -> Carrier:
-    """From `model` to the copy whose layers are the second of each pair."""
+def translator_for(model: nn.Module, pairs: Iterable[tuple[nn.Module, nn.Module]]) -> Translator:
+    """A translator from `model` to the copy whose layers are the second of each pair."""
     twins = parts_of(model)
     for layer, twin in pairs:
         twins[id(layer)] = twin
         tensors = {**parameters_of(twin), **buffers_of(twin)}
-        own = {name: raw_tensors(layer, name)[0] for name in derived_names(layer)}
+        own = {name: each.raws()[0] for name, each in computed_in(layer).items()}
         for name, tensor in {**own, **parameters_of(layer), **buffers_of(layer)}.items():
             if tensor is not None and tensors.get(name) is not None:
                 twins[id(tensor)] = tensors[name]
     twins.update({id(module): twins[id(unwrap(module))] for module in model.modules()})
-    return Carrier(twins)
+    return Translator(twins)
 
 
-def carry(carrier: Carrier, twin: nn.Module, name: str, value: Any, path: str) -> None:
+def copy_attribute(
+    translate: Translator, twin: nn.Module, name: str, value: Any, path: str
+) -> None:
     """Give `twin` its counterpart of the attribute `name`."""
-    new = vars(twin)[name] = carrier(value)
+    new = vars(twin)[name] = translate(value)
     if name != "forward":
         return
     if new == types.MethodType(type(twin).forward, twin):
@@ -91,7 +95,7 @@ def carry(carrier: Carrier, twin: nn.Module, name: str, value: Any, path: str) -
         )
 
 
-def _skeleton(model: M) -> M:
+def skeleton(model: M) -> M:
     """A deep copy without wrappers, which still shares its plain attributes and hooks."""
     memo: dict[int, Any] = {}
     parts = parts_of(model)
@@ -116,20 +120,16 @@ def _skeleton(model: M) -> M:
     return copy.deepcopy(model, memo)
 
 
-def _make_plain(source: nn.Module, layer: nn.Module) -> None:
-    """Strip `layer`, a copy of `source`, and give it the tensors that `source` applies."""
-    object.__setattr__(layer, "__class__", base_class(source))
-    if lists_of(source):
-        del children_of(layer)["parametrizations"]
+def _make_plain(source: nn.Module, layer: nn.Module, chosen: dict[str, Computed]) -> None:
+    """Give `layer`, a copy of `source`, the `chosen` tensors as `source` applies them."""
     parameters = parameters_of(layer)
-    for name in [*derived_names(source), *derived.hooks_inputs(source)]:
+    for each in chosen.values():
+        each.strip(layer)
+    for name in inputs_in(source) if chosen.keys() == computed_in(source).keys() else ():
         for table in (vars(layer), parameters, buffers_of(layer)):
             table.pop(name, None)
-    if (key := derived.scaling_hook(source)) is not None:
-        del pre_hooks_of(layer)[key]
-    stock_norms.drop_hooks(layer)
-    for name in derived_names(source):
-        value, raws = derived.applied(source, name).clone(), raw_tensors(source, name)
+    for name, each in chosen.items():
+        value, raws = each.read().clone(), each.raws()
         if isinstance(raws[0], nn.Parameter):
             parameters[name] = nn.Parameter(value, any(raw.requires_grad for raw in raws))
         else:
@@ -138,45 +138,102 @@ def _make_plain(source: nn.Module, layer: nn.Module) -> None:
     if isinstance(layer, nn.RNNBase):
         first = rnn.weight_names(layer)
     else:
-        first = [name for name in derived_names(source) if "bias" not in name]
+        first = [name for name in chosen if "bias" not in name]
     for name in dict.fromkeys([*first, *parameters]):
         if name in parameters:
             parameters[name] = parameters.pop(name)
 
 
-def independent_copy(model: M, plain: bool = False) -> M:
-    """A copy that runs on its own weights alone, without parallel or compile wrappers."""
-    result = _skeleton(model)
+def _fold_ours(path: str, source: nn.Module, layer: nn.Module) -> None:
+    """Fold our parametrizations out of `layer`, and leave the others' under torch's class."""
+    lists = dict(lists_of(layer))
+    _make_plain(source, layer, {name: computed_in(source)[name] for name in lists})
+    rnn.restore_weight_list(layer)
+    for name, plist in lists.items():
+        others = [member for member in members_of(plist) if not isinstance(member, OwnMember)]
+        if not others:
+            continue
+        value = getattr(layer, name).detach()
+        if len(others) < len(plist):
+            del plist[:]
+            plist.extend(others)
+            if all(hasattr(member, "right_inverse") for member in others):
+                plist.right_inverse(value.clone())
+            tolerance = max(1e-5, 2 * torch.finfo(value.dtype).eps)
+            if not (evaluate(plist) - value).norm() <= tolerance * value.norm():
+                raise ValueError(
+                    f"{join(path, name)} has {type(others[0]).__name__} beside our "
+                    "parametrization, and that alone cannot give the same weight. Fold both, "
+                    "with others=True."
+                )
+        parametrize.register_parametrization(layer, name, nn.Identity())
+        children_of(layer)["parametrizations"][name] = plist
+
+
+def independent_copy(model: M, plain: bool = False, others: bool = True) -> M:
+    """A copy that runs on its own weights alone, without parallel or compile wrappers.
+
+    If `plain`, computed weights are folded: ours, and unless told otherwise the `others` too.
+    """
+    result = skeleton(model)
     walks = (layers_of(each, insides=True) for each in (model, result))
     triples = [(path, layer, twin) for (path, layer), (_, twin) in zip(*walks, strict=True)]
-    for _, layer, twin in triples:
+    for path, layer, twin in triples:
         forget_compilation(twin)
-        if plain and derived_names(layer):
-            _make_plain(layer, twin)
-    carrier = carrier_for(model, (triple[1:] for triple in triples))
+        computed = computed_in(layer) if plain else {}
+        if computed and others:
+            _make_plain(layer, twin, computed)
+        elif any(each.is_ours for each in computed.values()):
+            _fold_ours(path, layer, twin)
+    translate = translator_for(model, (triple[1:] for triple in triples))
     for path, layer, twin in triples:
         for name, value in attributes_of(layer).items():
             if vars(twin).get(name, twin) is value:  # unless the class's `__getstate__` drops it
-                carry(carrier, twin, name, value, path)
+                copy_attribute(translate, twin, name, value, path)
         for table in call_hooks_of(twin):
-            table.update({key: carrier(hook) for key, hook in table.items()})
+            table.update({key: translate(hook) for key, hook in table.items()})
+    refresh_all(result.modules())
     with torch.no_grad():
         for twin in result.modules():
-            derived.rerun_hooks(twin)
             if not lists_of(twin):
                 rnn.restore_weight_list(twin)
     return result
 
 
-def fold(model: M) -> M:
+def warn_if_pretrained(model: nn.Module, fix: str) -> None:
+    """Tell that a plain copy of `model` lacks keys that its own `from_pretrained` may want."""
+    for path, owner in layers_of(model):
+        if hasattr(type(owner), "from_pretrained") and hasattr(type(owner), "save_pretrained"):
+            for inner, layer in layers_of(owner):
+                for name, each in computed_in(layer).items():
+                    if not all(isinstance(step, OwnMember) for step in each.steps()):
+                        return warnings.warn(
+                            f"{join(join(path, inner), name)} has a parametrization or a hook that "
+                            f"is not ours, which a plain copy lacks. If {type(owner).__name__} "
+                            f"adds it itself, from_pretrained cannot open that copy. {fix}",
+                            stacklevel=3,
+                        )
+            return None
+    return None
+
+
+def fold(model: M, *, others: bool = True) -> M:
     """An independent copy of `model`, of plain layers, with the same eval outputs.
 
     Every parametrization is folded into its weight (ours, torch's, your own), and so are torch's
     `spectral_norm` and `weight_norm` hooks and imaginaire's scaling hook. DataParallel, DDP and
     compile wrappers are dropped. The result exports and unpickles without normparam.
 
+    Args:
+        model: it is not changed.
+        others: False leaves in place the parametrizations and hooks that are not ours, such as a
+            weight norm that is part of a pretrained architecture.
+
     >>> from normparam import spectral_norm
     >>> fold(spectral_norm(nn.Linear(4, 2)))
     Linear(in_features=4, out_features=2, bias=True)
     """
-    return independent_copy(model, plain=True)
+    result = independent_copy(model, plain=True, others=others)
+    if others:
+        warn_if_pretrained(model, "Pass others=False.")
+    return result

@@ -6,6 +6,7 @@
 import ast
 import copy
 import functools
+import inspect
 import math
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from versions import needs_torchscript
 
 from normparam import _torch
 from normparam._torch import (
+    frames,
     fused,
     graphs,
     hooks,
@@ -48,11 +50,11 @@ def test_registration_calls_train_first_and_adds_the_list_last():
 
     class Spy(nn.Identity):
         def train(self, mode=True):
-            events.append((lists.registration(), type(layer)))
+            events.append((frames.registration(), type(layer)))
 
     def hook(parent, name, child):
         if isinstance(child, parametrize.ParametrizationList):
-            events.append((lists.registration(), "weight" in vars(type(layer))))
+            events.append((frames.registration(), "weight" in vars(type(layer))))
 
     spy = Spy()
     with register_module_module_registration_hook(hook):
@@ -107,7 +109,7 @@ def test_after_backward_waits_for_every_gradient():
     seen = []
     for tensor in (first, second):
         check = lambda: seen.append(first.grad is not None and second.grad is not None)  # noqa: E731
-        runtime.on_accumulate(tensor, lambda _, check=check: runtime.after_backward(check))
+        runtime.on_gradient(tensor, lambda _, check=check: runtime.after_backward(check))
     (first * second).sum().backward()
     assert seen == [True, True]
 
@@ -194,12 +196,14 @@ def test_fused_sgd_blends_unless_it_is_blocked(share, flag, end, expected):
     assert row.tolist() == [expected] * 37
 
 
-@pins("_has_storage _is_param")
+@pins("_has_storage _is_param _is_torch_function_enabled")
 def test_tensors_that_are_not_plain():
     class Sub(torch.Tensor):
         pass
 
     assert nn.Parameter(torch.ones(1).as_subclass(Sub))._is_param
+    with torch._C.DisableTorchFunctionSubclass():
+        assert not torch._C._is_torch_function_enabled()
     assert torch._C._has_storage(torch.ones(1))
     assert not torch._C._has_storage(torch.ones(1).to_sparse())
 
@@ -233,7 +237,7 @@ def test_a_modules_hooks(kind):
 def test_the_methods_that_torch_calls():
     events = []
 
-    class Spy(modules.Hooked):
+    class Spy(modules.Notified):
         def _on_cast(self, before):
             events.append("cast")
 
@@ -244,7 +248,7 @@ def test_the_methods_that_torch_calls():
             events.append(f"load {load.prefix}")
 
         def forward(self, x):
-            events.append(any(f.f_code is nn.Module._call_impl.__code__ for f in runtime.frames()))
+            events.append(frames.is_in_forward())
 
     model = nn.Sequential(Spy())
     hooks.after_load(model, lambda _: events.append("loaded"))
@@ -273,9 +277,9 @@ def test_torchs_norms_and_pruning():
         old_weight_norm(nn.Linear(2, 3), "weight"),
     ):
         assert list(stock_norms.hooks_of(layer)) == ["weight"]
-        stock_norms.drop_hooks(layer)
+        stock_norms.drop_hooks(layer, "weight", list(stock_norms.hooks_of(layer).values()))
         assert not any(table for name, table in vars(layer).items() if name.endswith("hooks"))
-    assert replicas.pruned_names(prune.identity(nn.Linear(2, 3), "bias")) == ["bias"]
+    assert list(stock_norms.pruning_hooks(prune.identity(nn.Linear(2, 3), "bias"))) == ["bias"]
 
 
 @pins("_replicate_for_data_parallel")
@@ -312,6 +316,17 @@ def test_fsdp1_marks_the_parameters_that_it_holds():
     assert wrappers.is_flattened(layer)
 
 
+@pins("_inner_training_loop")
+def test_transformers_functions_that_are_looked_for_on_the_stack():
+    from transformers import PreTrainedModel, Trainer
+
+    for function in (Trainer.train, Trainer._inner_training_loop):
+        assert function.__module__ == "transformers.trainer"
+        assert "resume_from_checkpoint" in function.__code__.co_varnames
+    code = inspect.unwrap(PreTrainedModel.from_pretrained.__func__).__code__
+    assert {"model", "state_dict", "checkpoint_files"} <= {*code.co_varnames, *code.co_cellvars}
+
+
 def private_names(source):
     """The private names that `source` reads as attributes, imports, or spells in strings."""
     words = []
@@ -327,7 +342,7 @@ def private_names(source):
 
 def test_every_private_name_is_pinned():
     assert private_names("from a._b import _c\nx._d('e._f', __g__)") == {"_b", "_c", "_d", "_f"}
-    ours = {"_normparam_base", "_before_cast", "_on_cast", "_on_load", "_on_save", "_like"}
+    ours = {"_normparam_base", "_before_cast", "_on_cast", "_on_load", "_on_save", "_foreach_"}
     files = Path(_torch.__file__).parent.glob("*.py")
     used = {name for file in files for name in private_names(file.read_text())}
     assert used - ours == PINNED

@@ -172,7 +172,9 @@ def test_state_on_another_device_is_brought_to_the_weight():
     """The meta device stands in for a second one. It refuses to mix with the CPU."""
     layer = normed(nn.Linear(80, 90))
     norm, weight = link(layer), raw(layer).detach().to("meta")
-    (state,) = batched.next_states([batched.Job(norm.spec, weight, norm.state(), moderate=True)])
+    (state,) = batched.next_states(
+        [batched.Job(norm.spec, weight, norm.state(), moderate=True)], "other"
+    )
     assert [(new.device, new.shape) for new in state] == [
         (weight.device, old.shape) for old in norm.state()
     ]

@@ -369,6 +369,17 @@ def _sharded_and_told(rank):
 
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
     optimizer.register_step_post_hook(polyak)
+    fit(model, rank, optimizer, steps=range(17))
+    with pytest.warns(UserWarning, match=r"is sharded.*advance\(model\) on all ranks"):
+        target.eval()
+    target = shard(uneven(1))
+
+    @torch.no_grad()
+    def use(*_):
+        target(kinds.images(0))
+        target.reshard()
+
+    optimizer.register_step_pre_hook(use)
     with pytest.warns(UserWarning, match=r"is sharded.*advance\(model\) on all ranks"):
         fit(model, rank, optimizer, steps=range(12))
     advance(target, converge=True)

@@ -7,7 +7,19 @@ import accelerate
 import pytest
 import torch
 import transformers
-from oracles import assert_same, link, loss_of, mlp, normed, plain_mlp, raw, snapshot, train, worst
+from oracles import (
+    assert_same,
+    link,
+    loss_of,
+    mlp,
+    normed,
+    plain_mlp,
+    raw,
+    sigma,
+    snapshot,
+    train,
+    worst,
+)
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -34,6 +46,8 @@ WRAPS = {
     "ours": spectral_norm,
     "current": lambda layer: spectral_norm(layer, target="current"),
     "learnable": lambda layer: spectral_norm(layer, learnable=True),
+    "half": lambda layer: spectral_norm(layer, target=0.5),
+    "learnable half": lambda layer: spectral_norm(layer, target=0.5, learnable=True),
     "certified": lambda layer: spectral_norm(layer, method="certified", target=2),
     "clip": lambda layer: spectral_norm(layer, clip=True),
     "scaled": lambda layer: spectral_norm(register_parametrization(layer, "weight", ScaledLR(0.5))),
@@ -203,8 +217,53 @@ def test_biggans_checkpoint_resumes_with_its_adam_state(stepped):
 
 def test_a_loaded_target_is_the_one_printed():
     layer = normed(nn.Linear(3, 3), target=3)
-    layer.load_state_dict(normed(nn.Linear(3, 3)).state_dict())
+    with pytest.warns(UserWarning, match="built with target=3.0, but was saved with 1.0"):
+        layer.load_state_dict(normed(nn.Linear(3, 3)).state_dict())
     assert "target=1.0," in repr(layer)
+
+
+@pytest.mark.parametrize("saved", ["ours", "parametrization"])
+@pytest.mark.parametrize("by_key", [False, True])
+def test_another_target_in_a_checkpoint_is_told_unless_it_is_free(saved, by_key, tmp_path):
+    source = trained(Model(Config(), saved))
+    source.save_pretrained(tmp_path)
+
+    def load(wrap):
+        if by_key:
+            return Model.from_pretrained(tmp_path, wrap)
+        model = Model(Config(), wrap)
+        model.load_state_dict(source.state_dict())
+        return model
+
+    with pytest.warns(UserWarning, match=r"target=0\.5.*Build it with"):
+        models = [load("half")]
+    for model in [*models, load("current"), load("learnable half")]:
+        torch.testing.assert_close(model(X), source(X))
+
+
+def test_loading_an_adapter_leaves_learnt_targets_alone(tmp_path):
+    import peft
+
+    model = trained(Model(Config(), "learnable"))
+    expected, config = model(X), peft.LoraConfig(target_modules=["net.2"])
+    peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        peft.PeftModel.from_pretrained(model, tmp_path).base_model.model(X), expected
+    )
+
+
+@pytest.mark.parametrize("second", ["ours", "plain"])
+def test_an_untied_checkpoint_in_tied_layers(second):
+    def pair():
+        return nn.Sequential(nn.Linear(90, 90), nn.Linear(90, 90))
+
+    saved, model = pair(), pair()
+    model[1].weight = model[0].weight
+    for each in (saved, model):
+        spectral_norm(each[0]), WRAPS[second](each[1])
+    model.load_state_dict(saved.state_dict())
+    assert sigma(model[0].weight) == pytest.approx(1, abs=1e-4)
+    assert not model._load_state_dict_post_hooks
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

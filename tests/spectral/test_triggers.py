@@ -207,6 +207,41 @@ def test_a_write_between_two_accumulated_passes_is_noticed():
         optimizer.step()
 
 
+def test_a_loop_of_autograd_grad_is_followed():
+    def peak(model):
+        found = 0
+        for step in range(60):
+            parameters = list(model.parameters())
+            gradients = torch.autograd.grad(loss_of(model, step), parameters)
+            found = max(found, worst(model))
+            with torch.no_grad():
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    parameter -= 0.05 * gradient
+        return found
+
+    assert peak(mlp()) < 1.001 < 1.02 < peak(mlp(auto_advance=False))
+
+
+@pytest.mark.parametrize("name", ["train", "step", "from_pretrained", "forward", "wrapper"])
+def test_a_users_function_is_not_taken_for_one_of_torchs(name):
+    model = mlp(learnable=True)
+    optimizer, before = train(model, 3), snapshot(model)
+    scope = {"torch": torch, "weakref": weakref}
+    code = f"""
+def {name}(self, optimizer, mode=True):
+    logits = torch.ones(3)
+    ref = weakref.ref(logits)
+    self.eval()
+    optimizer.step()
+    del logits
+    return ref() is None
+"""
+    exec(code, scope)
+    optimizer.zero_grad()
+    assert scope[name](model, optimizer)
+    assert_same(snapshot(model), before)
+
+
 def test_a_replaced_list_of_parameters_is_followed():
     model = mlp()
     optimizer = train(model, 1, torch.optim.SGD(model[0].parameters(), 0.1))
@@ -220,9 +255,8 @@ def test_an_advance_between_two_backward_passes_leaves_the_second_graph_valid():
     model = mlp()
     by_hand(model, 2)
     first, second = loss_of(model, 0), loss_of(model, 0)
-    expected = torch.autograd.grad(first, raw(model[2]), retain_graph=True)
     before = link(model[2]).vectors.clone()
-    first.backward()
+    expected = torch.autograd.grad(first, raw(model[2]))
     assert not torch.equal(link(model[2]).vectors, before)
     assert_same(torch.autograd.grad(second, raw(model[2])), expected)
 
@@ -264,8 +298,8 @@ def test_first_in_a_list():
 
 def test_removal_takes_the_gradient_hook_away():
     layer = mlp()[0]
-    assert raw(layer)._post_accumulate_grad_hooks
-    assert not remove_spectral_norm(layer).weight._post_accumulate_grad_hooks
+    assert raw(layer)._backward_hooks
+    assert not remove_spectral_norm(layer).weight._backward_hooks
 
 
 def test_another_optimizers_arguments_are_left_alone():

@@ -1,4 +1,4 @@
-"""A write to a computed weight acts as on a layer that is wrapped afterwards, or is told."""
+"""The operation alone decides what a write to a computed weight does."""
 
 import copy
 import io
@@ -6,13 +6,15 @@ import pickle
 
 import pytest
 import torch
-from oracles import assert_same, link, normed, raw, sigma, snapshot
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import assert_same, by_svd, link, normed, raw, sigma, snapshot
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.parametrize import register_parametrization
 
 from benchmarks.counting import Count
-from normparam import ScaledLR, apply_spectral_norm, raw_weights, remove_spectral_norm
+from normparam import ScaledLR, apply_spectral_norm, fold, norms, raw_weights, remove_spectral_norm
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -54,7 +56,10 @@ INITS = {
     "constant": calling(nn.init.constant_, 0.3),
     "data": calling(lambda weight: weight.data.normal_(0, 0.02)),
     "detach": calling(lambda weight: weight.detach().uniform_().sub_(0.5)),
-    "clamp": calling(lambda weight: weight.data.clamp_(-0.05, 0.05)),
+    "mask": calling(lambda weight: weight.data.masked_fill_(torch.rand(weight.shape) < 0.5, 0)),
+    "rows": calling(lambda weight: weight.data.index_fill_(0, torch.tensor([0, 2]), 0.1)),
+    "divide": calling(lambda weight: weight.data[1:].div_(3)),
+    "two": calling(lambda weight: torch._foreach_mul_(list(weight.data.chunk(2)), [2.0, 0.5])),
     "foreach": calling(lambda weight: torch._foreach_mul_([weight.data], 3.0)),
     "init on data": calling(lambda weight: nn.init.xavier_normal_(weight.data, 1.0)),
     **{f.__name__: f for f in (by_gates, scaled_kaiming, replaced, one_row, through_out)},
@@ -116,13 +121,97 @@ def test_apply_reaches_every_layer_inside_cached():
             assert sigma(layer.weight) == pytest.approx(1, abs=1e-5)
 
 
-def test_a_write_made_of_values_that_were_read_is_in_their_scale():
-    layer = normed(nn.Embedding(30, 6))
-    expected = layer.weight.detach().clone()
-    expected[0] = expected.mean(0)
+EDITS = {
+    "clamp": lambda w: w.clamp_(-0.1, 0.1),
+    "add": lambda w: w.add_(torch.eye(6)),
+    "mask by product": lambda w: w.mul_(torch.ones(6, 6).triu()),
+    "copy from itself": lambda w: w.__setitem__(0, w[1]),
+    "accumulate": lambda w: w.index_put_((torch.tensor([0]),), torch.ones(6), accumulate=True),
+    "out": lambda w: torch.add(w, 0.1, out=w),
+    "inplace=True": lambda w: nn.functional.relu(w, inplace=True),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_any_other_write_makes_the_edited_values_the_raw_weight(edit):
+    layer = normed(nn.Linear(6, 6), target=2)
+    expected, held = layer.weight.detach().clone(), layer.weight.data
+    edit(expected)
     with pytest.warns(UserWarning, match="normalized again.*fold first"):
-        layer.weight.data[0] = layer.weight.data.mean(0)
-    torch.testing.assert_close(layer.weight, expected / sigma(expected))
+        edit(held)
+    assert_same([raw(layer).data, held], [expected, expected])
+    torch.testing.assert_close(layer.weight, 2 * expected / sigma(expected))
+
+
+def data_times(layer):
+    layer.weight.data *= 0.1
+
+
+def weight_times(layer):
+    with torch.no_grad():
+        layer.weight *= 0.1
+
+
+@pytest.mark.parametrize("scale", [data_times, weight_times])
+@pytest.mark.parametrize("look", [False, True])
+def test_scaling_a_clipped_weight_scales_the_raw_one(scale, look):
+    layer = nn.Linear(6, 6)
+    nn.init.normal_(layer.weight)
+    expected = 0.1 * sigma(layer.weight)
+    normed(layer, clip=True)
+    if look:
+        print(layer.weight.std())
+    scale(layer)
+    assert sigma(layer.weight) == pytest.approx(expected)
+
+
+def test_dividing_a_weight_by_its_peak_leaves_a_peak_of_one_in_hand():
+    held = normed(nn.Linear(6, 6)).weight.detach()
+    held /= held.abs().max()
+    assert held.abs().max() == 1
+
+
+WRITES = {
+    **EDITS,
+    "fill": lambda w: w.normal_(),
+    "part": lambda w: w[1].fill_(0.3),
+    "item": lambda w: w.__setitem__((2, slice(3)), 0.5),
+    "scale": lambda w: w.mul_(0.3),
+    "scale a part": lambda w: w[:, 2].div_(7),
+}
+READS = [
+    lambda layer: repr(layer.weight),
+    lambda layer: layer.weight.std().item(),
+    lambda layer: layer.weight.data[0].tolist(),
+    lambda layer: layer.weight.detach().numpy().sum(),
+    lambda layer: layer(torch.ones(6)),
+    lambda layer: (norms(layer), fold(layer), layer.state_dict()),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*normalized again")
+@given(
+    st.lists(st.tuples(st.sampled_from(list(WRITES)), st.sampled_from(READS)), max_size=4),
+    st.sampled_from([{}, {"clip": True, "target": 0.5}, {"target": "current"}]),
+    st.booleans(),
+)
+def test_reads_between_writes_change_nothing_and_the_hand_has_ordinary_values(steps, options, hold):
+    def run(reading):
+        torch.manual_seed(0)
+        layer = normed(nn.Linear(6, 6), **options)
+        held = layer.weight.data
+        for number, (name, read) in enumerate(steps):
+            if reading:
+                read(layer), held.sum()
+            held = held if hold else layer.weight.data
+            expected = held.clone()
+            for each in (expected, held):
+                torch.manual_seed(number)
+                WRITES[name](each)
+            assert_same(held, expected)
+        return snapshot(layer)
+
+    assert_same(run(True), run(False))
 
 
 def test_copying_one_layers_weight_into_another():
@@ -137,7 +226,7 @@ def test_a_trained_current_target_is_not_taken_again():
     layer = normed(nn.Linear(5, 5), target="current")
     target = link(layer).target.clone()
     raw(layer).data.mul_(2)
-    layer.weight.data.clamp_(-0.1, 0.1)
+    layer.weight.data[0] = 0.1
     assert_same(link(layer).target, target)
 
 
@@ -151,6 +240,19 @@ def in_forward(layer):
     layer(torch.ones(5))
 
 
+def by_a_helper_in_forward(layer):
+    def clamp(outer):
+        outer.layer.weight.data.clamp_(-0.01, 0.01)
+
+    class Outer(nn.Module):
+        def forward(self):
+            clamp(self)
+
+    outer = Outer()
+    outer.layer = layer
+    outer()
+
+
 def with_gradients(layer):
     layer.weight.mul_(2)
 
@@ -160,7 +262,9 @@ def through_numpy(layer):
     layer.weight.sum()
 
 
-@pytest.mark.parametrize("write", [in_forward, with_gradients, through_numpy])
+@pytest.mark.parametrize(
+    "write", [in_forward, by_a_helper_in_forward, with_gradients, through_numpy]
+)
 def test_a_write_that_cannot_take_effect_is_told(write):
     layer = normed(Clamping(5, 5))
     before = snapshot(layer)
@@ -229,19 +333,60 @@ def test_a_value_outlives_its_norm():
 
 class Custom(nn.Linear):
     def forward(self, x):
-        self.seen = type(self.weight)
-        return x
+        return self.weight
 
 
-def test_a_forward_gets_a_plain_tensor_and_a_read_costs_no_kernel():
+def test_a_read_costs_no_kernel_beyond_the_weights_own():
     layer = normed(Custom(5, 5))
     layer(None)
-    assert layer.seen is torch.Tensor
-    with Count() as inside:
-        layer(None)
-    with Count() as outside:
-        assert layer.weight.requires_grad
-    assert outside.ops == inside.ops
+    with Count() as direct:
+        layer.parametrizations.weight()
+    for read in (lambda: layer(None), lambda: layer.weight):
+        with Count() as count:
+            assert read().requires_grad
+        assert count.ops == direct.ops
+
+
+class PassThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_custom_function_passes_the_gradient_on(inside):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return (x @ PassThrough.apply(self.weight).T).relu_()
+
+    layer, x = normed(Net(5, 5)), torch.randn(3, 5)
+    output = layer(x) if inside else Net.forward(layer, x)
+    expected = (x @ by_svd(raw(layer)).T).relu()
+    found = [torch.autograd.grad(y.sum(), raw(layer)) for y in (output, expected)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+def test_a_compiled_function_takes_the_weight_whole_and_its_writes_still_count():
+    layer, x = normed(nn.Linear(5, 5)), torch.randn(3, 5)
+    product = torch.compile(lambda w: (x @ w.T).sum() / w.size(0), backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        found = torch.autograd.grad(product(layer.weight), raw(layer))
+    expected = torch.autograd.grad((x @ by_svd(raw(layer)).T).sum() / 5, raw(layer))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.compile(lambda w: w.data.fill_(2), backend="eager")(layer.weight)
+    assert_same(raw(layer), torch.full((5, 5), 2.0))
+
+
+def test_the_weight_meets_another_tensor_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    layer = normed(nn.Linear(5, 5))
+    assert type(layer.weight @ torch.ones(5).as_subclass(Tagged)) is Tagged
 
 
 def reset(layer):

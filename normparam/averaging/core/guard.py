@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from normparam._torch.fused import lengths
-from normparam._torch.lists import lists_of
 from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging.core.sources import Inventory, Source
-from normparam.checkpoints.mean import is_blendable
 from normparam.linalg.matrix import autocast_off
-
-if TYPE_CHECKING:
-    from normparam.averaging.core.records import Record
+from normparam.weights.blending import is_blendable
 
 
 def _extremes(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -54,15 +50,13 @@ def on_any_rank(flags: Tensor, inventory: Inventory) -> Tensor:
 
 
 @autocast_off()
-def are_finite(changes: Mapping[Record, Tensor], inventory: Inventory) -> bool:
-    """Whether the new values of guarded records are finite on every rank. Waits for the device."""
-    checked = [value for record, value in changes.items() if record.guarded]
-    return not on_any_rank(not_finite(checked, torch.device("cpu")), inventory)
+def are_finite(values: Sequence[Tensor], inventory: Inventory) -> bool:
+    """Whether these are finite on every rank. Waits for the device."""
+    return not on_any_rank(not_finite(values, torch.device("cpu")), inventory)
 
 
 def _is_finite(source: Source) -> bool:
-    plist = lists_of(source.layer).get(source.attribute)
-    tensors = [*source.raws(), *(() if plist is None else plist.parameters())]
+    tensors = [*source.raws(), *source.parameters()]
     return not not_finite([local(tensor).detach() for tensor in tensors], torch.device("cpu"))
 
 

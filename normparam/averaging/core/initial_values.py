@@ -5,31 +5,27 @@ Those may be loaded, or initialised, after the average has been built.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.hooks import after_load
-from normparam._torch.runtime import is_capturing, uncompiled
 from normparam._torch.wrappers import local
 from normparam.averaging.core.sources import Source
 from normparam.linalg.exact import true_norm
 from normparam.linalg.matrix import flatten, on_host
-from normparam.weights.computed import stock_spectral
+from normparam.spectral.sync.optimizers import unwatch_steps, watch_steps
+from normparam.weights.computed import TorchNorm
 
 _FITTED = 0.7  # one iteration takes both cosines above this; random vectors are far below it
 
 
-def _stock(source: Source) -> tuple[Tensor, int, Tensor, Tensor] | None:
-    return stock_spectral(source.layer).get(source.attribute) if source.table is None else None
+def _stock(source: Source) -> TorchNorm | None:
+    return source.computed.torch_norm() if source.computed else None
 
 
 def first_value(source: Source, exact: bool = False) -> Tensor:
@@ -77,12 +73,11 @@ class Watch:
             for layer in self._layers
         ]
         self._unhook = weakref.finalize(self, _remove, handles)
-        _waiting.add(self)
-        _hook_optimizers()
+        watch_steps(self)
 
     def close(self) -> None:
         self._unhook()
-        _waiting.discard(self)
+        unwatch_steps(self)
 
     def _offer(self, source: Source, exact: bool) -> None:
         reseed = self._reseed()
@@ -99,28 +94,9 @@ class Watch:
         stepped = (id(p) for group in optimizer.param_groups for p in group["params"])
         if self._weights.isdisjoint(stepped):
             return
-        _waiting.discard(self)
+        unwatch_steps(self)
         # Not buffers, which the first forward has already moved.
         for source in (source for own in self._layers.values() for source in own):
             checksum = self._checksums[source.name]
             if source.is_there() and source.is_parameter and checksum != (_checksum(source) or 0):
                 self._offer(source, checksum is not None)
-
-
-_waiting: weakref.WeakSet[Watch] = weakref.WeakSet()
-
-
-@uncompiled
-def _tell_waiting(optimizer: Optimizer) -> None:
-    for watch in list(_waiting):
-        watch.before_step(optimizer)
-
-
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and _waiting and not is_capturing():
-        _tell_waiting(optimizer)
-
-
-@functools.cache
-def _hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)

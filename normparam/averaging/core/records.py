@@ -14,11 +14,11 @@ from normparam._torch.modules import bare_copy
 from normparam._torch.wrappers import from_local, is_sharded, local
 from normparam.averaging.core import guard
 from normparam.averaging.core.initial_values import first_value
+from normparam.averaging.core.selection import Treatment, treatment_of
 from normparam.averaging.core.sources import Inventory, Source
-from normparam.averaging.options import POLICIES, Options, Treatment
-from normparam.checkpoints.mean import is_blendable
+from normparam.averaging.options import POLICIES, Options
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import layers_of
+from normparam.weights.blending import is_blendable
 
 
 class Kind(NamedTuple):
@@ -142,7 +142,6 @@ def reconcile(
     old: Sequence[Record], model: nn.Module, inventory: Inventory, options: Options
 ) -> Outcome:
     """Records for the inventory's sources, which keep the `old` ones' averages."""
-    layers = dict(layers_of(model, repeats=True, insides=not options.folded))
     names = {source.name for source in inventory.sources}
     known = {record.name: record for record in old}
     moved = {id(record.identity): record for record in old if record.name not in names}
@@ -150,7 +149,7 @@ def reconcile(
     for source in inventory.sources:
         before = known.get(source.name) or moved.pop(id(source.raw()), None)
         record = _describe(
-            source, before.treatment if before else options.treatment(source, layers)
+            source, before.treatment if before else treatment_of(options, model, source)
         )
         records.append(record)
         if before is not None and (before.kind.shape == record.kind.shape or before.rows is None):
@@ -161,7 +160,7 @@ def reconcile(
                 list(old), "its {} has shape {}, not {}".format(source.name, *shapes), []
             )
         elif before is not None:
-            record.treatment = options.treatment(source, layers)
+            record.treatment = treatment_of(options, model, source)
     for before in old:
         if before not in heirs and before.rows is not None and before.is_parameter:
             return Outcome(list(old), f"it lacks {before.name}, or has tied it", [])

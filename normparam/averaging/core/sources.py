@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.lists import lists_of, lone_member, members_of
+from normparam._torch.lists import lone_member
 from normparam._torch.modules import (
     EXTRA_STATE_KEY,
     buffers_of,
     children_of,
     is_saved,
-    join,
     parameters_of,
     pre_hooks_of,
 )
@@ -27,7 +26,8 @@ from normparam.linalg.matrix import no_autocast
 from normparam.linalg.state import State
 from normparam.spectral.estimates import is_usual
 from normparam.spectral.norm import Norm
-from normparam.weights.computed import applied, derived_names, hooks_inputs, layers_of, raw_tensors
+from normparam.weights.computed import Computed, Parametrized, computed_in, inputs_in
+from normparam.weights.naming import join, layers_of
 
 _FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
@@ -40,7 +40,8 @@ class Source:
     layer: nn.Module
     attribute: str
     table: dict[str, Any] | None
-    """Where the layer keeps it; None if it is derived."""
+    """Where the layer keeps it; None if it is computed."""
+    computed: Computed | None
     aliases: list[str] = field(default_factory=list)
 
     @property
@@ -54,18 +55,21 @@ class Source:
     def is_there(self) -> bool:
         """Whether the layer still has the tensor, in the same way."""
         if self.table is None:
-            return self.attribute in derived_names(self.layer)
+            return type(computed_in(self.layer).get(self.attribute)) is type(self.computed)
         return self.table.get(self.attribute) is not None
 
     def plist(self) -> ParametrizationList | None:
-        """The parametrizations that derive it, if any do."""
-        return lists_of(self.layer).get(self.attribute) if self.table is None else None
+        """The parametrizations that compute it, if any do."""
+        return self.computed.plist if isinstance(self.computed, Parametrized) else None
 
     def raws(self) -> list[Tensor]:
-        """The live tensor, or those that it is derived from."""
-        if self.table is None:
-            return raw_tensors(self.layer, self.attribute)
-        return [self.table[self.attribute]]
+        """The live tensor, or those that it is computed from."""
+        return self.computed.raws() if self.computed else [self.table[self.attribute]]  # type: ignore[index]
+
+    def parameters(self) -> list[Tensor]:
+        """The parameters that the tensor is, or is made of."""
+        inner = self.computed.parameters() if self.computed else []
+        return [*self.raws(), *inner] if self.is_parameter else inner
 
     def raw(self) -> Tensor:
         return self.raws()[0]
@@ -78,7 +82,7 @@ class Source:
 
     def value(self) -> Tensor:
         """What the layer applies, detached."""
-        return applied(self.layer, self.attribute) if self.table is None else self.raw().detach()
+        return self.computed.read() if self.computed else self.raw().detach()
 
     def norm(self) -> Norm | None:
         """The spectral norm, if the value is just the raw tensor times its `factor`."""
@@ -90,13 +94,7 @@ class Source:
 
     def mask(self) -> Tensor | None:
         """The mask of `torch.ao.pruning`'s parametrization, if that comes last."""
-        plist = self.plist()
-        last: Any = None if plist is None else members_of(plist)[-1]
-        return last.mask if type(last).__name__ == "FakeSparsity" else None
-
-
-def is_zero_or_one(tensor: Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == 1)).all())
+        return self.computed.mask() if isinstance(self.computed, Parametrized) else None
 
 
 class Live(NamedTuple):
@@ -106,16 +104,16 @@ class Live(NamedTuple):
     factors: dict[int, Tensor]
 
 
-def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, dict[str, Any] | None]]:
+def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, Any, Computed | None]]:
     hidden: list[str] = list(State._fields) if isinstance(layer, Norm) else []
     hidden.append(EXTRA_STATE_KEY)
     if folded:
-        yield from ((name, None) for name in derived_names(layer))
-        hidden += hooks_inputs(layer)
+        yield from ((name, None, each) for name, each in computed_in(layer).items())
+        hidden += inputs_in(layer)
     for table in (parameters_of(layer), buffers_of(layer)):
         for name, tensor in table.items():
             if tensor is not None and name not in hidden and is_saved(layer, name):
-                yield name, table
+                yield name, table, None
 
 
 def _check_has_values(source: Source) -> None:
@@ -136,8 +134,8 @@ class Inventory:
         found: dict[object, Source] = {}
         self._ties: list[tuple[dict[str, Any], str, Source]] = []
         for path, layer in layers_of(model, repeats=True, insides=not folded):
-            for attribute, table in _own_tensors(layer, folded):
-                source = Source(join(path, attribute), layer, attribute, table)
+            for attribute, table, computed in _own_tensors(layer, folded):
+                source = Source(join(path, attribute), layer, attribute, table, computed)
                 _check_has_values(source)
                 key = (id(layer), attribute) if table is None else id(source.raw())
                 if (first := found.setdefault(key, source)) is not source:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from normparam._torch.runtime import is_capturing
 from normparam._torch.wrappers import is_fsdp, local
-from normparam.averaging.core import guard
-from normparam.averaging.core import initial_values as seeding
+from normparam.averaging.core import guard, initial_values
 from normparam.averaging.core.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.core.records import Record, reconcile
+from normparam.averaging.core.selection import check_names
 from normparam.averaging.core.sources import Inventory, reshard
 from normparam.averaging.core.stack import Stack
 from normparam.averaging.options import Options
@@ -44,7 +44,7 @@ class Tracker:
         self._block: str | None = None
         self._clock: HostClock | DeviceClock = HostClock()
         self._told, self._captured = 0, False
-        self._watch: seeding.Watch | None = None
+        self._watch: initial_values.Watch | None = None
         self._reconcile(anew=True)
 
     @property
@@ -77,7 +77,7 @@ class Tracker:
         if self._watch is not None:
             self._watch.close()
         sources = [record.source for record in self.stored]
-        self._watch = None if self.started else seeding.Watch(sources, self._reseed)
+        self._watch = None if self.started else initial_values.Watch(sources, self._reseed)
 
     def _reseed(self, name: str, value: Tensor) -> None:
         rows: Any = self._by_name[name].rows
@@ -127,6 +127,11 @@ class Tracker:
                 "save or swap again after the block."
             )
 
+    def require_current(self) -> None:
+        """Raise unless the model holds its own weights, and the averages fit it as it now is."""
+        self.require_free()
+        self.follow()
+
     def follow(self, strict: bool = True) -> None:
         """Catch up with the live model's structure. If `strict`, raise unless the averages fit."""
         if self._block is None:
@@ -145,7 +150,7 @@ class Tracker:
         with _writing():
             inventory = Inventory(self.model, self.options.folded)
             if not self.generation:
-                self.options.check_names(inventory.sources)
+                check_names(self.options, self.model, inventory.sources)
             found = reconcile([] if anew else self.records, self.model, inventory, self.options)
             if found.lost is not None and not self.started:
                 found = reconcile([], self.model, inventory, self.options)
@@ -220,7 +225,9 @@ class Tracker:
         if record.rows is None:
             return local(source.value())
         value = (
-            record.rows[index % len(record.rows)] if self.started else seeding.first_value(source)
+            record.rows[index % len(record.rows)]
+            if self.started
+            else initial_values.first_value(source)
         )
         if self.lost is None and (mask := source.mask()) is not None:
             value = value * mask.to(value.device)
@@ -275,7 +282,7 @@ class Tracker:
                     "with copy_to_model() or from a checkpoint."
                 )
         for record in self.stored:
-            self.overwrite({record: seeding.first_value(record.source)[None]})
+            self.overwrite({record: initial_values.first_value(record.source)[None]})
         now, self.attributes = self.clock, [{} for _ in self.attributes]
         self._set_clock(now._replace(blended=now.updates, origin=now.updates))
         self.is_resumed = False

@@ -11,19 +11,20 @@ from torch import Tensor
 
 from normparam._checks import check_count
 from normparam._torch.modules import EXTRA_STATE_KEY
-from normparam._torch.wrappers import is_sharded, local, resolve, sharded_like, unwrap
+from normparam._torch.wrappers import is_sharded, local, sharded_like, unwrap
 from normparam.averaging.core import guard
 from normparam.averaging.core.clock import Clock
 from normparam.averaging.core.records import Record
 from normparam.averaging.core.sources import Inventory
 from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.schedules import Constant
-from normparam.averaging.use.swapping import preserved
+from normparam.averaging.use.swapping import scratch_model
 from normparam.checkpoints import fold_state_dict
 from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import solve_afresh
+from normparam.weights.computed import refit_all
 from normparam.weights.copying import independent_copy
+from normparam.weights.naming import resolve
 
 _NESTS = ("params_ema", "state_dict_ema", "model_ema", "G_ema", "g_ema", "generator_ema", "ema")
 _COUNTERS = ("optimization_step", "num_updates")  # diffusers' and torch_ema's
@@ -39,7 +40,7 @@ def named_tensors(tracker: Tracker, average: Mapping[str, Any]) -> dict[str, Ten
     elif not names >= set(average):
         twin = independent_copy(model)
         twin.load_state_dict(average)
-        solve_afresh(list(twin.modules()))
+        refit_all(list(twin.modules()))
         average = {source.name: source.value() for source in Inventory(twin, False).sources}
     found = {key: value for key, value in average.items() if not key.endswith(EXTRA_STATE_KEY)}
     for record in tracker.records:
@@ -67,13 +68,16 @@ def _from_list(tracker: Tracker, shadows: Sequence[Tensor]) -> dict[str, Tensor]
             )
     given = {id(p): shadow for p, shadow in zip(named.values(), shadows, strict=True)}
     found = {r.name: given[id(r.identity)] for r in tracker.records if id(r.identity) in given}
-    derived = [r for r in tracker.records if r.source.table is None and r.name in found]
-    if derived:
-        with preserved(tracker, list(named.values())), torch.no_grad():
-            for parameter in named.values():
-                local(parameter).data.copy_(_own_part(given[id(parameter)], parameter))
-            solve_afresh(list(tracker.model.modules()))
-            found.update({record.name: record.source.value().clone() for record in derived})
+    computed = {r.name for r in tracker.records if r.source.computed and r.name in found}
+    if computed:
+        with scratch_model(tracker) as model, torch.no_grad():
+            kept = {id(p) for r in tracker.stored for p in r.source.parameters()}
+            for live, own in zip(tracker.model.parameters(), model.parameters(), strict=True):
+                if id(live) in given and (own is not live or id(live) in kept):
+                    local(own).data.copy_(_own_part(given[id(live)], live))
+            refit_all(model.modules())
+            sources = Inventory(model, True).sources
+            found.update({s.name: s.value().clone() for s in sources if s.name in computed})
     return found
 
 
@@ -121,7 +125,9 @@ def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Record, Tensor]
             )
     if given:
         raise ValueError(f"The average has an extra {next(iter(given))}. {fix}")
-    if not guard.are_finite(changes, tracker.inventory):
+    if not guard.are_finite(
+        [v for record, v in changes.items() if record.guarded], tracker.inventory
+    ):
         raise ValueError("The average is not finite. Load an earlier checkpoint.")
     return changes
 
@@ -145,8 +151,7 @@ def load_average(
             f"Expected a state dict, not a {type(state).__name__}. Pass torch.load(path), or "
             ".state_dict()."
         )
-    tracker.require_free()
-    tracker.follow()
+    tracker.require_current()
     given, count = _unpacked(tracker, state)
     changes, options, clock = _checked(tracker, given), tracker.options, tracker.clock
     count = count if num_updates is None else check_count("num_updates", num_updates, 0)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.modules import EXTRA_STATE_KEY, Load, join
-from normparam._torch.wrappers import local, resolve, unwrap
+from normparam._torch.modules import EXTRA_STATE_KEY, Load
+from normparam._torch.wrappers import local, unwrap
 from normparam.averaging.core.clock import Clock
 from normparam.averaging.core.records import Record
 from normparam.averaging.core.tracker import Tracker
@@ -18,7 +18,8 @@ from normparam.averaging.options import Options
 from normparam.averaging.use import swapping
 from normparam.checkpoints import native
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
-from normparam.weights.computed import hooks_inputs, layers_of, scaled_names
+from normparam.weights.computed import Scaled, computed_in, inputs_in
+from normparam.weights.naming import join, layers_of, resolve
 
 
 class KeyPath:
@@ -53,20 +54,34 @@ def own_state(tracker: Tracker) -> dict[str, Tensor]:
     }
 
 
+def _by_plain_name(model: nn.Module, copy: bool) -> dict[str, Any]:
+    """The model's state dict, in which no two tensors share memory. If `copy`, nor with it."""
+    state, seen = {}, set()
+    for key, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, Tensor):
+            is_shared = copy or id(value) in seen
+            seen.add(id(value))
+            value = value.detach().clone() if is_shared else value.detach()
+        state[resolve(model, key).plain] = value
+    return state
+
+
 def averaged_state(tracker: Tracker, index: int, layout: str) -> dict[str, Any]:
     if layout not in ("plain", "live"):
         raise ValueError(f'layout={layout!r} is not known. Pass "plain" or "live".')
     model = tracker.model
     if layout == "live":
-        with swapping.as_live(tracker, index):
-            return swapping.cloned(unwrap(model).state_dict())
+        with swapping.as_live(tracker, index) as scratch:
+            values = _by_plain_name(scratch, copy=scratch is model)
+        # The keys and the metadata, which torch's version checks read, are the live model's.
+        state: dict[str, Any] = unwrap(model).state_dict()
+        state.update({key: values[resolve(model, key).plain] for key in state})
+        return state
     tracker.follow(strict=False)
     if not tracker.options.folded and tracker.lost is None:
-        with swapping.swapped(tracker, index):
-            return {
-                resolve(model, k).plain: v for k, v in swapping.cloned(model.state_dict()).items()
-            }
-    state: dict[str, Any] = {}
+        with swapping.as_live(tracker, index) as scratch:
+            return _by_plain_name(scratch, copy=scratch is model)
+    state = {}
     for record in tracker.records:
         if record.rows is not None or record.source.is_there():
             value = tracker.value(record, index)
@@ -115,11 +130,15 @@ def _translate(tracker: Tracker, load: Load) -> None:
 def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rows by name, without those that version 1 stored and that are now folded or not stored."""
     for path, layer in layers_of(tracker.model) if tracker.options.folded else ():
-        for name in (join(path, name) for name in scaled_names(layer)):
+        for name in (
+            join(path, name)
+            for name, each in computed_in(layer).items()
+            if isinstance(each, Scaled)
+        ):
             if name not in given and {f"{name}_ori", f"{name}_scale"} <= given.keys():
                 rows, scale = given[f"{name}_ori"], given[f"{name}_scale"]
                 given[name] = rows * scale.reshape(-1, *[1] * (rows.ndim - 1))
-        for name in hooks_inputs(layer):
+        for name in inputs_in(layer):
             given.pop(join(path, name), None)
     unstored = {record.name for record in tracker.records if record.rows is None}
     return {name: rows for name, rows in given.items() if name not in unstored}
@@ -127,8 +146,7 @@ def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def load_own(tracker: Tracker, load: Load) -> None:
     """Load the stack and the clock, all or nothing, and take the stack's keys out of the state."""
-    tracker.require_free()
-    tracker.follow()
+    tracker.require_current()
     state, prefix, count = load.state, load.prefix, tracker.count
     given, errors = _current(tracker, _take(state, f"{prefix}{STACK}.")), []
     changes: dict[Record, Tensor] = {}
@@ -170,8 +188,7 @@ def load_own(tracker: Tracker, load: Load) -> None:
 
 def load_into(tracker: Tracker, load: Load) -> None:
     """Load a whole state dict, ours or another averager's. torch loads the live model."""
-    tracker.require_free()
-    tracker.follow()
+    tracker.require_current()
     _translate(tracker, load)
     load_own(tracker, load)
     for key, value in _take(load.state, f"{load.prefix}module.").items():
@@ -181,8 +198,7 @@ def load_into(tracker: Tracker, load: Load) -> None:
 
 def pickled(tracker: Tracker) -> dict[str, Any]:
     """Plain data alone. Views and tables are rebuilt, since they do not survive copying."""
-    tracker.require_free()
-    tracker.follow()
+    tracker.require_current()
     records = tracker.stored
     return {
         "options": tracker.options._asdict(),

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from normparam._torch.wrappers import whole
 from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.schedules import PowerFunction
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
@@ -103,13 +102,7 @@ def _latest_before(folder: Path, step: int, index: int) -> Snapshot | None:
     return read_header(folder / file_name(max(steps), index)) if steps else None
 
 
-def save_snapshot(average: ModelAverage, folder: str | os.PathLike[str]) -> list[Path]:
-    """Write each `power_function` average as it is now into `folder`, and return the files.
-
-    Each file appears whole or not at all. Before `start_iteration` has passed there is no
-    average, and nothing is written. With a sharded model, call it on all ranks: rank 0 writes.
-    """
-    tracker = tracker_of(average)
+def write_snapshots(tracker: Tracker, folder: str | os.PathLike[str]) -> list[Path]:
     schedules = enumerate(tracker.options.schedules)
     gammas = {str(at): each.gamma for at, each in schedules if isinstance(each, PowerFunction)}
     if not gammas or not tracker.options.folded:
@@ -162,7 +155,7 @@ def _run_of(tracker: Tracker, folder: Path, before: Snapshot | None, digest: str
             warnings.warn(
                 f"{folder} holds snapshots of another run, such as {others[0]}. The two cannot be "
                 "mixed: give each run its own folder.",
-                stacklevel=3,
+                stacklevel=4,
             )
     return runs[key]
 

@@ -1,4 +1,4 @@
-"""Keeping all that is not averaged current in a copy: plain attributes, caches and hooks."""
+"""Keeping a copy's plain attributes, caches and hooks, which are not averaged, current."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from normparam._torch.modules import buffers_of, call_hooks_of, is_saved
 from normparam.averaging.core.tracker import Attributes, Tracker
 from normparam.spectral.base import Parametrization
-from normparam.weights.computed import layers_of
-from normparam.weights.copying import attributes_of, carrier_for, carry, parts_of
+from normparam.weights.copying import attributes_of, copy_attribute, parts_of, translator_for
+from normparam.weights.naming import layers_of
 from normparam.weights.walk import ATOMS, mark, survey
 
 
@@ -72,8 +72,8 @@ def _put(table: dict[str, Any], name: str, value: Tensor) -> bool:
     return True
 
 
-class Companions:
-    """What one copy's live model was like when it was last carried over."""
+class AttributeSync:
+    """Remembers the live attributes that one copy was given, and gives it those that change."""
 
     def __init__(self, tracker: Tracker, twins: Mapping[str, nn.Module]) -> None:
         self._seen, self._unstored = self._survey(tracker)
@@ -100,14 +100,14 @@ class Companions:
             return True
         return self._survey(tracker) != (self._seen, self._unstored)
 
-    def carry(self, tracker: Tracker, twins: Mapping[str, nn.Module]) -> None:
+    def update(self, tracker: Tracker, twins: Mapping[str, nn.Module]) -> None:
         """Give `twins`, by path, what has changed; and reset caches, which may hold old weights."""
         before, (self._seen, self._unstored) = self._seen, self._survey(tracker)
         layers = {p: m for p, m in layers_of(tracker.model, insides=True) if p in twins}
         # Most updates carry nothing, and need neither of these.
         pairs = ((m, twins[path]) for path, m in layers.items())
-        carrier = functools.cache(lambda: carrier_for(tracker.model, pairs))
-        own_parts = functools.cache(lambda: {id(twin) for twin in carrier().twins.values()})
+        translate = functools.cache(lambda: translator_for(tracker.model, pairs))
+        own_parts = functools.cache(lambda: {id(twin) for twin in translate().twins.values()})
         for path, layer in layers.items():
             twin, old, new = twins[path], before[path], self._seen[path]
             whole = new.has_state or _has_tensors(twin, own_parts)
@@ -119,9 +119,9 @@ class Companions:
                 same = name in old.marks and old.marks[name] == new.marks[name]
                 if (same and not whole) or (path, name) in self._dropped:
                     continue
-                is_own = isinstance(value, Tensor) and id(value) not in carrier().twins
+                is_own = isinstance(value, Tensor) and id(value) not in translate().twins
                 if not (is_own and _put(vars(twin), name, value)):
-                    carry(carrier(), twin, name, value, path)
+                    copy_attribute(translate(), twin, name, value, path)
             table = buffers_of(twin)
             for name, cache in caches_of(layer).items():
                 if cache is None or not _put(table, name, cache):

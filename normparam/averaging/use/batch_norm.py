@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from normparam._checks import check_count
-from normparam._torch.modules import buffers_of, in_mode, is_batch_norm, join
+from normparam._torch.modules import buffers_of, in_mode, is_batch_norm
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import unwrap
 from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.editing import lent
-from normparam.weights.computed import layers_of
+from normparam.averaging.use.editing import editable
+from normparam.weights.naming import join, layers_of
 
 Forward = Callable[[nn.Module, Any], object]
 STATISTICS = ("running_mean", "running_var")
@@ -182,8 +182,8 @@ def recalibrate(
         rounds, batches = [[index] for index in indices], list(batches)
     found = []
     for together in rounds:
-        with contextlib.ExitStack() as loans:
-            models = [loans.enter_context(lent(tracker, index)) for index in together]
+        with contextlib.ExitStack() as opened:
+            models = [opened.enter_context(editable(tracker, index)) for index in together]
             found += _measure(models, batches, forward)
     records = [record for record in tracker.records if record.name in found[0]]
     changes = {record: torch.stack([each[record.name] for each in found]) for record in records}

@@ -17,10 +17,11 @@ from normparam._torch.runtime import foreach_copy_, is_capturing
 from normparam.averaging.core.guard import Verdict
 from normparam.averaging.core.records import Record
 from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.attributes import Companions, has_own_modes, structure_of
+from normparam.averaging.use.attributes import AttributeSync, has_own_modes, structure_of
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import layers_of, rerun_hooks, solve_afresh
-from normparam.weights.copying import independent_copy
+from normparam.weights.computed import refit_all, refresh_all
+from normparam.weights.copying import independent_copy, warn_if_pretrained
+from normparam.weights.naming import layers_of
 from normparam.weights.walk import mark
 
 _SAMPLE = 8
@@ -40,7 +41,7 @@ def _frozen(model: nn.Module) -> nn.Module:
     return model
 
 
-class Mirror:
+class Copy:
     """One averaged model, held weakly and part by part: a user may keep only a layer of it."""
 
     def __init__(self, tracker: Tracker, index: int, model: nn.Module) -> None:
@@ -62,7 +63,7 @@ class Mirror:
         }
         self._inherited = {key for m in layers.values() for t in call_hooks_of(m) for key in t}
         self._structure = structure_of(tracker)
-        self._companions = Companions(tracker, layers)
+        self._attributes = AttributeSync(tracker, layers)
 
     def _alive(self) -> dict[str, nn.Module]:
         found = {}
@@ -73,7 +74,9 @@ class Mirror:
         return found
 
     def _rebuild(self, tracker: Tracker) -> nn.Module:
-        """Make each part that is still held another name for that part of a new copy."""
+        """The live model's structure has changed. Copy it again, and point the layers that the user
+        holds at the new ones.
+        """
         model = _frozen(independent_copy(tracker.model, tracker.options.folded)).eval()
         layers = dict(layers_of(model, repeats=True, insides=True))
         self._layers = {path: refs for path, refs in self._layers.items() if path in layers}
@@ -127,7 +130,7 @@ class Mirror:
 
     def is_behind(self, tracker: Tracker) -> bool:
         """Whether the live model has changed in anything but its averaged tensors."""
-        return self._structure != structure_of(tracker) or self._companions.have_changed(tracker)
+        return self._structure != structure_of(tracker) or self._attributes.have_changed(tracker)
 
     @autocast_off()
     def fill(self, tracker: Tracker) -> bool:
@@ -143,7 +146,7 @@ class Mirror:
         merged = own_modes and any(
             has_own_modes(m) and not m.training for m in tracker.model.modules()
         )
-        self._companions.carry(tracker, layers)
+        self._attributes.update(tracker, layers)
         unstored = [record for record in tracker.records if merged or record.rows is None]
         self._copy(unstored, lambda record: record.source.value(), layers)
         if root is not None and own_modes:
@@ -152,14 +155,13 @@ class Mirror:
         stored = tracker.stored if tracker.started or not merged else []
         targets = self._copy(stored, lambda r: tracker.value(r, self.index, cast=False), layers)
         if not tracker.options.folded:
-            solve_afresh(list(modes))
-        for layer in modes:
-            rerun_hooks(layer)
+            refit_all(list(modes))
+        refresh_all(modes)
         if root is not None and own_modes:
             root.train(training)
             for layer, mode in modes.items():
                 layer.training = mode
-        self._companions.override(tracker.attributes[self.index], layers)
+        self._attributes.override(tracker.attributes[self.index], layers)
         self._watched = [weakref.ref(target) for target in targets]
         self._written = self._look()
         del new  # until here it kept alive the parts that nobody holds
@@ -190,17 +192,17 @@ class Mirror:
         self._written = None
 
 
-def fresh_copy(tracker: Tracker, index: int) -> tuple[nn.Module, Mirror]:
-    """One average as a new model in eval mode, and the mirror that could keep it current."""
+def fresh_copy(tracker: Tracker, index: int) -> tuple[nn.Module, Copy]:
+    """One average as a new model in eval mode, and the copy that could keep it current."""
     tracker.follow()
     with torch.inference_mode(False), torch.no_grad():
         model = independent_copy(tracker.model, tracker.options.folded).eval()
-        mirror = Mirror(tracker, index, model)
-        mirror.fill(tracker)
-    return model, mirror
+        copy = Copy(tracker, index, model)
+        copy.fill(tracker)
+    return model, copy
 
 
-class Mirrors:
+class Copies:
     """Copies, not views: a view detaches silently after a cast, a pickle or an RNN's flatten.
 
     A copy is refreshed on each update for as long as anyone can reach it. We keep it alive only
@@ -209,7 +211,7 @@ class Mirrors:
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._mirrors: list[Mirror] = []
+        self._copies: list[Copy] = []
         self._used: dict[int, nn.Module] = {}
         self._used_before: dict[int, nn.Module] = {}
         self._verdicts: list[Verdict] = []
@@ -217,23 +219,25 @@ class Mirrors:
     def get(self, index: int) -> nn.Module:
         tracker = self._tracker
         tracker.follow()
-        for mirror in self._mirrors:
-            model: Any = mirror.model()
-            if mirror.index == index and model is not None:
+        for copy in self._copies:
+            model: Any = copy.model()
+            if copy.index == index and model is not None:
                 current = tracker.started and not tracker.options.capturable
-                if not current or (tracker.is_free and mirror.is_behind(tracker)):
+                if not current or (tracker.is_free and copy.is_behind(tracker)):
                     self.refresh()
                 break
         else:
-            model, mirror = fresh_copy(tracker, index)
-            self._mirrors.append(mirror)
-            self._hook(_frozen(model), mirror)
+            if tracker.options.folded:
+                warn_if_pretrained(tracker.model, 'Save averaged_state_dict(layout="live").')
+            model, copy = fresh_copy(tracker, index)
+            self._copies.append(copy)
+            self._hook(_frozen(model), copy)
         self._used[index] = model
         return self._used[index]
 
-    def _hook(self, model: nn.Module, mirror: Mirror) -> None:
+    def _hook(self, model: nn.Module, copy: Copy) -> None:
         def on_load(_: object) -> None:
-            mirror.forget_writes()
+            copy.forget_writes()
             _tell_written()
 
         after_load(model, on_load)
@@ -249,14 +253,14 @@ class Mirrors:
     def refresh(self) -> None:
         """Fill every model that is still held, and tell of writes that this undoes."""
         tracker = self._tracker
-        if self._mirrors and tracker.is_free:
+        if self._copies and tracker.is_free:
             tracker.follow(strict=False)
-        if not self._mirrors or tracker.lost is not None or not tracker.is_free:
+        if not self._copies or tracker.lost is not None or not tracker.is_free:
             return
         with torch.inference_mode(False), torch.no_grad():
             if not is_capturing():
-                self._verdicts += filter(None, (mirror.was_written() for mirror in self._mirrors))
-            self._mirrors = [mirror for mirror in self._mirrors if mirror.fill(tracker)]
+                self._verdicts += filter(None, (copy.was_written() for copy in self._copies))
+            self._copies = [copy for copy in self._copies if copy.fill(tracker)]
         arrived = [verdict for verdict in self._verdicts if not is_capturing() and verdict.is_in()]
         self._verdicts = [verdict for verdict in self._verdicts if verdict not in arrived]
         if any(verdict.read()[0] for verdict in arrived):

@@ -1,4 +1,4 @@
-"""Lending an average to a user's own routine, and keeping what that does to it."""
+"""Handing an average to a user's own routine, and keeping what that does to it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from normparam.averaging.core import guard
 from normparam.averaging.core.records import Record
 from normparam.averaging.core.sources import Inventory
 from normparam.averaging.core.tracker import Attributes, Tracker
-from normparam.averaging.use.attributes import Companions, caches_of
+from normparam.averaging.use.attributes import AttributeSync, caches_of
 from normparam.averaging.use.copies import fresh_copy
 from normparam.averaging.use.swapping import swapped
 from normparam.checkpoints.mean import first_difference, shapes_of
-from normparam.weights.computed import layers_of
 from normparam.weights.copying import attributes_of
+from normparam.weights.naming import layers_of
 from normparam.weights.walk import ATOMS
 
 
 @contextlib.contextmanager
-def lent(tracker: Tracker, index: int) -> Iterator[nn.Module]:
+def editable(tracker: Tracker, index: int) -> Iterator[nn.Module]:
     """One average as a model that may be changed at will: a copy, or a sharded model itself."""
     tracker.require_free()
     if tracker.inventory.sharded:
@@ -71,7 +71,9 @@ def _edited(
             else:  # an entry that was left alone keeps the precision that the model lacks
                 own = tracker.value(record, index, cast=False)
                 changes[record] = torch.where(changed.to(own.device), new.to(own), own)
-    if not guard.are_finite(changes, tracker.inventory):
+    if not guard.are_finite(
+        [v for record, v in changes.items() if record.guarded], tracker.inventory
+    ):
         raise ValueError("The edited model is not finite, and was not kept. Check the routine.")
     if ignored:
         warnings.warn(
@@ -84,7 +86,7 @@ def _edited(
 
 @contextlib.contextmanager
 def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
-    with lent(tracker, index) as model, contextlib.ExitStack() as undo:
+    with editable(tracker, index) as model, contextlib.ExitStack() as undo:
         is_live, training = model is tracker.model, model.training
         if not is_live:
             undo.enter_context(tracker.blocking("editing()"))
@@ -101,7 +103,9 @@ def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
             if key[0] in paths and key in settings and settings[key] != value
         }
         if is_live:
-            Companions.override({key: settings[key] for key in attributes}, dict(layers_of(model)))
+            AttributeSync.override(
+                {key: settings[key] for key in attributes}, dict(layers_of(model))
+            )
     if changes:
         tracker.start()
         tracker.overwrite(changes, index)

@@ -13,7 +13,7 @@ from normparam._torch.runtime import map_leaves
 from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.use.attributes import has_own_modes
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import rerun_hooks
+from normparam.weights.computed import refresh_all
 
 _NO_MEMORY = re.compile("out of memory|allocate memory|not enough memory|ALLOC_FAILED")
 
@@ -62,6 +62,5 @@ def run_all(
             if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
                 raise
         finally:
-            for layer in template.modules():
-                rerun_hooks(layer)
+            refresh_all(template.modules())
     return map_leaves(_stack_leaves, *[model(at)(*args, **kwargs) for at in range(tracker.count)])

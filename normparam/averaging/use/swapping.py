@@ -6,19 +6,19 @@ import collections
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normparam._torch.modules import buffers_of
 from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use import writing as imposing
-from normparam.averaging.use.attributes import Companions, caches_of
+from normparam.averaging.use.attributes import AttributeSync, caches_of
+from normparam.averaging.use.writing import write_average
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import layers_of, rerun_hooks, solve_afresh
-from normparam.weights.copying import attributes_of
+from normparam.weights.computed import bypassed, refit_all, refresh_all
+from normparam.weights.copying import attributes_of, skeleton
+from normparam.weights.naming import layers_of
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -47,8 +47,7 @@ def preserved(tracker: Tracker, parameters: list[Tensor]) -> Iterator[None]:
                 tensor.data = memory  # `right_inverse` gives a parameter new memory
         for table, before in tables:
             table.update(before)
-        for layer in modules:
-            rerun_hooks(layer)
+        refresh_all(modules)
         torch.clear_autocast_cache()
 
 
@@ -67,8 +66,7 @@ def _overridden(tracker: Tracker, index: int) -> Iterator[None]:
 @contextlib.contextmanager
 def swapped(tracker: Tracker, index: int) -> Iterator[None]:
     """Make the live model apply one average, then restore its weights and buffers exactly."""
-    tracker.require_free()
-    tracker.follow()
+    tracker.require_current()
     users = collections.Counter(id(record.identity) for record in tracker.records)
     values = {
         record: tracker.value(record, index, cast=False)
@@ -76,65 +74,37 @@ def swapped(tracker: Tracker, index: int) -> Iterator[None]:
         if record.rows is not None
         or (record.source.table is None and users[id(record.identity)] > 1)
     }
-    parameters = [p for record in values for p in imposing.parameters_behind(record.source)]
+    parameters = [p for record in values for p in record.source.parameters()]
     with contextlib.ExitStack() as undo:
         undo.enter_context(tracker.blocking("swapped()"))
         undo.enter_context(preserved(tracker, parameters))
         undo.enter_context(_overridden(tracker, index))
-        with torch.no_grad():
+        with torch.no_grad(), autocast_off():
             for record, value in values.items():
                 source, alone = record.source, users[id(record.identity)] == 1
                 # A sharded weight carries its own average, so that nothing is gathered.
                 carries = record.sharded is not None and alone and len(source.raws()) == 1
                 if source.table is not None or carries:
                     _memory(source.raw()).copy_(value)
-                if source.table is None:
+                if computed := source.computed:
                     value = record.placed(value.to(record.kind.device, record.kind.dtype))
-                    if alone and record.sharded is None:
-                        imposing.impose_in_place(source, value)  # for a CUDA graph's replay
-                    undo.enter_context(imposing.bypassed(source, None if carries else value))
+                    if alone and record.sharded is None and computed.writes_in_place():
+                        computed.write(value)  # for a CUDA graph's replay
+                        computed.hold(retarget=True)
+                    undo.enter_context(bypassed(computed, None if carries else value))
             if not tracker.options.folded:
-                solve_afresh(list(tracker.model.modules()))
-            for layer in tracker.model.modules():
-                rerun_hooks(layer)
+                refit_all(list(tracker.model.modules()))
+            refresh_all(tracker.model.modules())
         torch.clear_autocast_cache()
         yield
 
 
 @autocast_off()
-def make_live(tracker: Tracker, index: int, retarget: bool = False) -> list[str]:
-    """Overwrite the live model with one average. Returns the weights that it cannot reproduce.
-
-    With `retarget`, a certified norm's target gives way to the average's bound.
-    """
-    records = tracker.stored if tracker.started else []
-    derived = [record for record in records if record.source.table is None]
-    for record in derived:
-        imposing.check_assignable(record.source)
-    with torch.no_grad():
-        values = {record: record.placed(tracker.value(record, index)) for record in derived}
-        for record, value in values.items():
-            imposing.assign(record.source, value)
-        # Plain tensors go last: where one is also a derived weight's raw tensor, it wins.
-        for record in records:
-            if record.source.table is not None:
-                local(record.source.raw()).copy_(tracker.value(record, index, cast=False))
-        if records:
-            solve_afresh(list(tracker.model.modules()))
-        for record in derived:
-            imposing.cancel_norms(record.source, retarget)
-        for layer in tracker.model.modules():
-            rerun_hooks(layer)
-        torch.clear_autocast_cache()  # which holds casts of the old weights
-        return [r.name for r, value in values.items() if not imposing.applies(r.source, value)]
-
-
 def copy_to_model(tracker: Tracker, index: int) -> None:
-    """`make_live` for good, so that training goes on from the average."""
-    tracker.require_free()
-    tracker.follow()
-    changed = make_live(tracker, index)
-    Companions.override(tracker.attributes[index], dict(layers_of(tracker.model, insides=True)))
+    """Overwrite the live model, so that training goes on from the average."""
+    tracker.require_current()
+    changed = write_average(tracker, index, tracker.model)
+    AttributeSync.override(tracker.attributes[index], dict(layers_of(tracker.model, insides=True)))
     if changed:
         warnings.warn(
             f"{changed[0]} (one of {len(changed)}) differs from its average, because its "
@@ -145,23 +115,29 @@ def copy_to_model(tracker: Tracker, index: int) -> None:
 
 
 @contextlib.contextmanager
-def as_live(tracker: Tracker, index: int) -> Iterator[None]:
-    """Inside the block the live model's own state dict gives one average's outputs."""
-    tracker.require_free()
-    tracker.follow()
-    parameters = [p for record in tracker.stored for p in imposing.parameters_behind(record.source)]
+def scratch_model(tracker: Tracker, in_place: bool = False) -> Iterator[nn.Module]:
+    """A model like the live one, whose tensors may be overwritten.
+
+    It is a copy, which a thread that serves the live model cannot see. A sharded model cannot be
+    copied, so that is used `in_place`, and restored afterwards.
+    """
+    tracker.require_current()
+    if not (in_place or tracker.inventory.fsdp):
+        yield skeleton(tracker.model)
+        return
+    parameters = [p for record in tracker.stored for p in record.source.parameters()]
     with tracker.blocking("averaged_state_dict()"), preserved(tracker, parameters):
-        if changed := make_live(tracker, index, retarget=True):
+        yield tracker.model
+
+
+@contextlib.contextmanager
+def as_live(tracker: Tracker, index: int, in_place: bool = False) -> Iterator[nn.Module]:
+    """A `scratch_model` whose own state dict gives one average's outputs."""
+    with scratch_model(tracker, in_place) as model:
+        if changed := write_average(tracker, index, model, retarget=True):
             raise ValueError(
                 f"{changed[0]} cannot take its average in the live layout, because its "
                 "parametrization or a tie cannot produce that weight. Load the plain layout into "
                 "normparam.fold(model), or average with remove_wn_wrapper=False."
             )
-        yield
-
-
-def cloned(state: dict[str, Any]) -> dict[str, Any]:
-    """A state dict with memory of its own. Its metadata is kept, for torch's version checks."""
-    for key, value in state.items():
-        state[key] = value.clone() if isinstance(value, Tensor) else value
-    return state
+        yield model

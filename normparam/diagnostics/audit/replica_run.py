@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from normparam._torch import rnn
-from normparam._torch.modules import buffers_of, children_of, join
-from normparam._torch.replicas import REGISTERED, is_compiled_in_place, pruned_names, replicate
+from normparam._torch.frames import modules_that_raised
+from normparam._torch.modules import buffers_of, children_of
+from normparam._torch.replicas import REGISTERED, is_compiled_in_place, replicate
 from normparam._torch.runtime import map_leaves
-from normparam._torch.stock_norms import hooks_of
+from normparam._torch.stock_norms import hooks_of, pruning_hooks
 from normparam._torch.wrappers import COMPILED_PREFIX, unwrap, wrapped_name
-from normparam.diagnostics.audit.reach import Route, routes_of, untouched
+from normparam.diagnostics.audit.shared_state import Route, routes_of, untouched
 from normparam.diagnostics.touches import Touches, tensors_in
+from normparam.weights.naming import join
 
 
 class Finding(NamedTuple):
@@ -65,7 +66,7 @@ def structural_findings(model: nn.Module) -> Iterator[Finding]:
 def _bindings(replica: nn.Module) -> dict[str, tuple[Any, Any]]:
     """Each attribute, and for a tensor the memory that it points at."""
     own = {**vars(replica), **buffers_of(replica), **children_of(replica)}
-    skipped = (*REGISTERED, *rnn.WEIGHT_LIST, *hooks_of(replica), *pruned_names(replica))
+    skipped = (*REGISTERED, *rnn.WEIGHT_LIST, *hooks_of(replica), *pruning_hooks(replica))
     return {
         name: (value, value.data if isinstance(value, Tensor) and not value.is_sparse else None)
         for name, value in own.items()
@@ -119,8 +120,9 @@ def _blame(key: int, model: nn.Module, routes: list[Route]) -> Finding | None:
 
 
 def _failure(error: Exception, paths: dict[int, str]) -> Finding:
-    frames = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    path = next((paths[id(owner)] for owner in reversed(frames) if id(owner) in paths), "")
+    path = next(
+        (paths[id(owner)] for owner in modules_that_raised(error) if id(owner) in paths), ""
+    )
     return Finding(
         path,
         f"raises {error!r} in a replica but not in the original. A replica's parameters() is "

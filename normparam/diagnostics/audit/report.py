@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from normparam._torch.lists import lists_of
-from normparam._torch.modules import in_mode, join
+from normparam._torch.modules import in_mode
 from normparam._torch.wrappers import is_sharded, unwrap
 from normparam.diagnostics import plots
 from normparam.diagnostics.audit.replica_run import Finding, run_replica, structural_findings
 from normparam.diagnostics.lipschitz.bound import empirical_bound, lipschitz_bound
 from normparam.diagnostics.normalized import normalized_in
 from normparam.linalg.exact import spectrum, true_norm
-from normparam.spectral.advance import STALE
-from normparam.spectral.base import evaluate
+from normparam.spectral.estimates import STALE
 from normparam.spectral.norm import Norm
-from normparam.weights.computed import applied
+from normparam.weights.computed import computed_in
+from normparam.weights.members import evaluate
+from normparam.weights.naming import join
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,7 +90,7 @@ def _norms(model: nn.Module) -> Iterator[tuple[NormedLayer, bool]]:
     """Each normalized tensor or chunk, and whether the norm is ours."""
     for path, layer, name, steps, at, spec, targets in normalized_in(model):
         plist, dim = lists_of(layer).get(name), spec.single.dim
-        weight = applied(layer, name) if plist is None else evaluate(plist, at + 1)
+        weight = computed_in(layer)[name].read() if plist is None else evaluate(plist, at + 1)
         for index, (block, target) in enumerate(zip(spec.blocks(weight), targets, strict=True)):
             label = join(path, name) + (f"[{index}]" if spec.chunks > 1 else "")
             norm = true_norm(block, dim, spec.conv)

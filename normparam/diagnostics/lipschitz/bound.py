@@ -13,7 +13,7 @@ from normparam.diagnostics.lipschitz import coupling
 from normparam.diagnostics.lipschitz.slopes import RULES, Call, NoBoundError, Varying
 from normparam.diagnostics.touches import tensors_in
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.copying import fold
+from normparam.weights.copying import independent_copy
 
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 
@@ -87,7 +87,7 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
             "example_input is not a floating-point tensor with entries. Pass one; for token ids, "
             "bound the part of the model after the embedding."
         )
-    plain = fold(model).eval()
+    plain = independent_copy(model, plain=True).eval()
     with torch.no_grad():
         try:
             graph, values, source, outputs = graphs.trace(plain, example_input.detach().clone())
@@ -117,7 +117,7 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
 @autocast_off()
 def empirical_bound(model: nn.Module, example_input: Tensor) -> float:
     """A lower bound: the steepest slope that power iteration finds at and around the example."""
-    plain, steepest = fold(model).eval().requires_grad_(False), 0.0
+    plain, steepest = independent_copy(model, plain=True).eval().requires_grad_(False), 0.0
     generator = torch.Generator().manual_seed(0)
 
     def flat(point: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from normparam._torch.frames import optimizers_around
 from normparam._torch.hooks import has_step_hooks
 from normparam._torch.runtime import calls_hooks, uncompiled
-from normparam.spectral.sync.optimizers import advance_once, stepping
+from normparam.spectral.sync.optimizers import advance_once
 
 Call = Callable[[Tensor | None], None]
 
@@ -58,7 +59,7 @@ def after_each_step(optimizer: Optimizer, call: Call) -> RemovableHandle:
 
     @uncompiled
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer in stepping(optimizer):
+        if optimizer in optimizers_around(optimizer):
             return
         # torch runs an optimizer's own hooks before the global ones.
         advance_once(optimizer, kwargs)

@@ -1,6 +1,7 @@
-"""Completing a load that went round `load_state_dict`, as transformers' and accelerate's do.
+"""Finishing a load: one that went round `load_state_dict`, or one that wrote a tied weight twice.
 
-They put tensors straight into a model that was built on the meta device, and skip unknown keys.
+transformers and accelerate put tensors straight into a model that was built on the meta device, and
+skip the keys that it lacks.
 """
 
 from __future__ import annotations
@@ -10,31 +11,61 @@ from typing import Any
 
 from torch import nn
 
+from normparam._torch.frames import Pretrained, load_root_once, pretrained_call
+from normparam._torch.hooks import after_load
+from normparam._torch.lists import originals_of
 from normparam._torch.modules import children_of
-from normparam.spectral.base import Parametrization, pretrained_call
+from normparam._torch.runtime import version_of
+from normparam.spectral.base import Parametrization
+from normparam.spectral.sync.registry import registry
 
 
-def _saved_tensors(call: dict[str, Any]) -> dict[str, Any]:
+def _versions(member: Parametrization) -> list[int] | None:
+    place = member.place()
+    return place and [version_of(raw) for raw in originals_of(place[0]) if not raw.is_inference()]
+
+
+def note_load(member: Parametrization) -> None:
+    """Refit the member when this load ends, if a layer that is tied to it overwrites its weight."""
+    registry.record_of(member).loaded_versions = _versions(member)
+    if (root := load_root_once()) is None:
+        return
+
+    def refit(model: nn.Module) -> None:
+        handle.remove()
+        for each in model.modules():
+            if isinstance(each, Parametrization) and (record := registry.records.get(each)):
+                loaded, record.loaded_versions = record.loaded_versions, None
+                if loaded is not None and loaded != _versions(each):
+                    each.refit()
+
+    handle = after_load(root, refit)
+
+
+def give_state(member: Parametrization) -> None:
+    """An empty member is about to run. `from_pretrained` runs it only to initialise the weight."""
+    if pretrained_call() is None:
+        member.finish_load()
+
+
+def _saved_tensors(call: Pretrained) -> dict[str, Any]:
     """The whole checkpoint, mapped from its files, with the keys that the loader skipped."""
-    state = dict(call.get("state_dict") or {})
-    for file in call.get("checkpoint_files") or ():
-        from transformers.modeling_utils import load_state_dict
+    from transformers.modeling_utils import load_state_dict
 
-        state.update(load_state_dict(file))
-    return state
+    return call.state | {k: v for file in call.files for k, v in load_state_dict(file).items()}
 
 
 def finish_loading(root: nn.Module, paths: Mapping[Parametrization, str]) -> None:
     """Give state to each of the model's parametrizations that a loader left without it."""
     call = pretrained_call()
-    if call is None:
+    if call is None or call.model is not root:
         for member in paths:
-            if member.unloaded:
-                member.arrive()
+            if member.stage == "empty":
+                member.finish_load()
         return
     # What was not in the checkpoint holds uninitialised memory, whatever it looks like.
-    skipped = [path for member, path in paths.items() if member.arrive(trust=False) is False]
-    state = _saved_tensors(call) if skipped and call.get("model") is root else {}
+    skipped = [path for member, path in paths.items() if member.finish_load(trust=False) is False]
+    state = _saved_tensors(call) if skipped else {}
     base = getattr(root, "base_model_prefix", "") + "."
     for path in dict.fromkeys(path.rpartition("parametrizations.")[0] for path in skipped):
         layer = root.get_submodule(path[:-1])

@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-
-# Loading replaces an optimizer's table of state, so each table is looked at once.
-_checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-
-
-def is_unchecked(optimizer: Optimizer) -> bool:
-    return _checked.get(optimizer) != id(optimizer.state)
 
 
 def _fits(state: Mapping[str, Any], parameter: Tensor) -> bool:
@@ -27,7 +19,7 @@ def uncross(optimizer: Optimizer, raw_ids: Collection[int]) -> None:
 
     Optimizers are loaded by position, and parametrizing moves a weight behind its layer's bias.
     """
-    _checked[optimizer], state = id(optimizer.state), optimizer.state
+    state = optimizer.state
     for group in optimizer.param_groups:
         for bias, raw in itertools.pairwise(group["params"]):
             if id(raw) in raw_ids and bias in state and raw in state:

@@ -1,4 +1,4 @@
-"""Whether another module holds a raw parameter, which folding in place would then corrupt.
+"""Tied weights: which other norms, and which other modules, hold a raw parameter.
 
 A parameter does not know its holders. Reference counts settle the usual cases at once, and the
 garbage collector's search of the whole heap settles the rest.
@@ -8,17 +8,24 @@ from __future__ import annotations
 
 import gc
 import sys
-import weakref
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.lists import lists_of, registration
+from normparam._torch.frames import registration
+from normparam._torch.lists import lists_of, originals_of
 from normparam._torch.modules import PARAMETERS_FIELD, parameters_of
+from normparam.spectral.base import ours_in
+from normparam.spectral.sync.registry import norms_of, registry
 
-# By a parameter's id: the one module that has held it. torch cannot swap a weakly held tensor.
-_owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+def refit_users(plist: ParametrizationList) -> None:
+    """The list's raw tensors may have been overwritten: refit every layer that is tied to them."""
+    own = set(map(id, originals_of(plist)))
+    peers = norms_of([record for record in registry.all_records() if own & record.raw_ids])
+    for member in dict.fromkeys([*ours_in(plist), *peers]):
+        member.refit()
 
 
 def _is_only_in(table: dict[str, Any], key: str) -> bool:
@@ -30,15 +37,15 @@ def note_owner(layer: nn.Module, name: str) -> None:
     """The layer's tensor `name` is about to be parametrized."""
     table = parameters_of(layer)
     if name in table and _is_only_in(table, name):
-        _owners[id(table[name])] = layer
+        registry.owners[id(table[name])] = layer
 
 
 def note_registration(module: nn.Module, parameter: Tensor | None) -> None:
     """`module` is taking `parameter`: as a second holder, unless it is the owner's new list."""
-    owner = _owners.pop(id(parameter), None)
+    owner = registry.owners.pop(id(parameter), None)
     site = None if owner is None else registration()
     if site and site.layer is owner and site.name not in lists_of(site.layer):
-        _owners[id(parameter)] = module
+        registry.owners[id(parameter)] = module
 
 
 def _is_held(parameter: Tensor, own: dict[str, Any]) -> bool:
@@ -58,7 +65,7 @@ def _is_held(parameter: Tensor, own: dict[str, Any]) -> bool:
 def is_tied(plist: ParametrizationList) -> bool:
     """Whether another module holds the list's one raw parameter."""
     own = parameters_of(plist)
-    if _is_only_in(own, "original") or _owners.get(id(own["original"])) is plist:
+    if _is_only_in(own, "original") or registry.owners.get(id(own["original"])) is plist:
         return False
     # `gc.freeze()` hides what was made before it, as torch's own namespace was.
     frozen = not any(holder is vars(nn) for holder in gc.get_referrers(nn.Module))

@@ -1,28 +1,30 @@
-"""Following weights that neither an optimizer nor a backward pass reaches: targets, EMAs, copies.
+"""Following weights that no optimizer trains: target networks, EMAs and copies.
 
-Time is counted in ticks, one for each step of any optimizer. A stray that has been seen to move is
-advanced without asking. Any other is looked at now and then, which takes one read of the device.
+Any training step is a tick. A norm whose layer has run since the last tick takes the same masked
+step as a trained one. Any other, idle or compiled, is looked at on a fixed interval.
 """
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import contextlib
+from typing import Any
 
-from torch import Tensor
+from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import lone_member, originals_of
-from normparam._torch.runtime import is_capturing
+from normparam._torch.modules import parameters_of
+from normparam._torch.runtime import has_values, is_capturing
 from normparam._torch.wrappers import is_flattened, is_sharded, local
-from normparam.spectral.advance import advance_norms, moved_among, settle
+from normparam.linalg.batched import Job, gaps
+from normparam.linalg.matrix import read_all
+from normparam.linalg.state import STILL
+from normparam.spectral.norm import Norm
+from normparam.spectral.sync.registry import Record, registry
 
-if TYPE_CHECKING:
-    from normparam.spectral.norm import Norm
-
-_OFTEN, _SELDOM, _TRUSTED = 4, 32, 64
+CATCH_UP = 4
+"""The iterations of a step that stands in for several."""
+_INTERVAL = 8
+_TRAINED_FOR = 32  # ticks after its own last step, as a GAN's generator is between the critic's
 _PATIENCE = 8
 _OUTSIDE = (
     "runs on tensors that are held outside its module, where spectral norm cannot follow them. "
@@ -30,94 +32,92 @@ _OUTSIDE = (
     "TensorDict. In TorchRL: advance(loss.qvalue_network, tensors=loss.qvalue_network_params), and "
     "the same for its target."
 )
-reads: dict[int, int] = {}
-"""By a norm's id: that of the tensor which its forward was last given, since the last tick."""
-_now = 0
 
 
-@dataclass
-class Stray:
-    """What is known of one norm."""
-
-    attended: float = -math.inf
-    """When an optimizer or a backward pass last reached it."""
-    checked: float = -math.inf
-    moving_until: float = -math.inf
-    wait: int = _OFTEN
-    read: bool = False
-    foreign_reads: int = 0
-    checksum: float | None = None
-    told: bool = False
-
-    def attend(self) -> None:
-        self.attended = _now
-
-    def tell(self, norm: Norm, message: str) -> None:
-        if not self.told:
-            self.told = True
-            warnings.warn(f"{norm.label} {message}", stacklevel=2)
+def note_use(record: Record, plist: ParametrizationList) -> None:
+    """The layer runs, on the raw tensor that the list has at this moment."""
+    record.used_on = id(parameters_of(plist).get("original"))
 
 
-def _watch_shard(norm: Norm, stray: Stray, raw: Tensor) -> None:
-    """Advancing takes every rank, and nothing says that the others are here. So only look."""
-    before, stray.checksum = stray.checksum, float(local(raw).detach().abs().sum())
-    if before is not None and before != stray.checksum:
-        stray.tell(
-            norm,
+def tell_if_shard_moved(record: Record) -> None:
+    """Warn if a sharded weight has changed.
+
+    Advancing it is a collective call, which the other ranks may not make.
+    """
+    if record.shard_moved:
+        record.tell(
             "is sharded, and is moved by something other than an optimizer, which its spectral "
-            "norm cannot follow alone. Call normparam.advance(model) on all ranks after a change.",
+            "norm cannot follow alone. Call normparam.advance(model) on all ranks after a change."
         )
 
 
-def _is_within_reach(
-    norm: Norm, stray: Stray, given: int | None, outside: list[tuple[Norm, Stray]]
-) -> bool:
-    place = norm.place()
-    if place is None or norm.vectors.is_inference():
-        return False
-    if is_flattened(place[0]):
-        norm.due = True
-        return False
-    raw = originals_of(place[0])[-1]
-    if is_sharded(raw):
-        if not stray.told:
-            _watch_shard(norm, stray, raw)
-        return False
-    if given not in (None, id(raw)) and lone_member(place[0]) is norm:
-        stray.foreign_reads += 1
-        if stray.foreign_reads >= _PATIENCE and not stray.told:
-            outside.append((norm, stray))
-    return not raw.is_meta
+def _check_shard(record: Record, plist: ParametrizationList) -> None:
+    part = local(originals_of(plist)[-1]).detach()
+    if not record.told and has_values(part):
+        before, record.checksum = record.checksum, float(part.abs().sum())
+        record.shard_moved |= before is not None and before != record.checksum
 
 
-def tick(watched: Iterable[tuple[Norm, Stray]]) -> None:
+def _can_advance(norm: Norm, plist: ParametrizationList) -> bool:
+    """Its owner may have freed the weight, or cut it down to another shape."""
+    if not norm.follows or norm.stage == "empty" or not has_values(norm.vectors):
+        return False
+    if is_flattened(plist):
+        return True  # which makes it due
+    if not all(has_values(raw) and not is_sharded(raw) for raw in originals_of(plist)):
+        return False
+    return lone_member(plist) is not norm or norm.spec.fits(plist.original, norm.vectors)
+
+
+def _look(norms: list[Norm]) -> None:
+    """Catch up with those that have moved. It takes one pass over each, and one read for all."""
+    jobs: dict[Norm, Job] = {}
+    for norm in norms:
+        # Another author's parametrization may fail on a model that its owner is not using.
+        with contextlib.suppress(Exception):
+            jobs |= Norm.jobs([norm])
+    found = zip(jobs, read_all(gaps(list(jobs.values()))), strict=True)
+    Norm.advance_all([norm for norm, gap in found if gap > STILL], "other", CATCH_UP)
+
+
+def tick(by_optimizer: bool = False) -> None:
     """Some model has just been trained."""
-    global _now
-    _now += 1
-    moving, doubtful = [], {}
-    outside: list[tuple[Norm, Stray]] = []
-    for norm, stray in watched:
-        if _now - stray.attended <= _SELDOM or is_capturing():
+    used: list[Norm] = []
+    unseen: list[Norm] = []
+    outside: list[Record] = []
+    for record in registry.all_records():
+        used_on, record.used_on = record.used_on, None
+        record.since_trained += 1
+        if by_optimizer and record.stepped_by == "nobody":
+            record.stepped_by = "others"
+        if not record.follows or record.since_trained <= _TRAINED_FOR or is_capturing():
             continue
-        given, age = reads.get(id(norm)), _now - stray.checked
-        stray.read |= given is not None
-        hot = _now <= stray.moving_until
-        due = (hot and stray.read) or age >= (_OFTEN if stray.read else stray.wait)
-        reachable = (due or given is not None) and _is_within_reach(norm, stray, given, outside)
-        if due:
-            stray.checked, stray.read = _now, False
-            stray.wait = _OFTEN if hot else min(2 * stray.wait, _SELDOM)
-            if reachable and hot:
-                moving.append(norm)
-            elif reachable:
-                doubtful[norm] = stray
-    reads.clear()
-    for _, stray in outside[1:]:  # one warning speaks for a whole model
-        stray.told = True
-    for norm, stray in outside[:1]:
-        stray.tell(norm, _OUTSIDE)
-    advance_norms(moving)
-    moved = moved_among(doubtful)
-    settle(moved)
-    for norm in moved:
-        doubtful[norm].moving_until, doubtful[norm].wait = _now + _TRUSTED, _OFTEN
+        norm: Any = record.member()
+        record.since_looked += 1
+        is_time = record.since_looked >= _INTERVAL
+        if norm is None or not (used_on or is_time) or (place := norm.place()) is None:
+            continue
+        plist = place[0]
+        if not is_flattened(plist) and is_sharded(originals_of(plist)[-1]):
+            if is_time or record.checksum is None:
+                record.since_looked = 0
+                _check_shard(record, plist)
+            if used_on:
+                tell_if_shard_moved(record)
+            continue
+        record.since_looked = 0
+        if (
+            used_on
+            and not is_flattened(plist)
+            and used_on != id(parameters_of(plist).get("original"))
+        ):
+            record.outside_uses += 1
+            outside += [record] * (record.outside_uses >= _PATIENCE and not record.told)
+        elif _can_advance(norm, plist):
+            (used if used_on else unseen).append(norm)
+    Norm.advance_all(used, "other")
+    _look(unseen)
+    for record in outside[1:]:  # one warning speaks for a whole model
+        record.told = True
+    for record in outside[:1]:
+        record.tell(_OUTSIDE)

@@ -1,35 +1,41 @@
-"""Carrying an in-place write to `layer.weight`, which is computed, over to the layer.
+"""Passing an in-place write to `layer.weight`, which is computed, on to the layer.
 
-A write that needs no old values (`normal_`, `copy_`, `mul_(0.1)`) acts on the raw weight, as on a
-layer that is wrapped afterwards. One that may be made of what the user saw acts on those values.
+The operation alone decides. A fill, a copy or a scaling by a number is done to the raw weight too.
+After any other, or one that reads the weight itself, the edited values become the raw weight.
 """
 
 from __future__ import annotations
 
-import contextlib
+import numbers
 import warnings
 import weakref
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.handle import Handle, is_in_forward
-from normparam._torch.lists import forget_cached, lists_of, originals_of
+from normparam._torch.frames import is_in_forward
+from normparam._torch.handle import Handle, Write, listened
+from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.runtime import is_eager
 from normparam._torch.wrappers import is_sharded, local
 from normparam.linalg.matrix import on_host
-from normparam.spectral.base import evaluate, ours_in
-from normparam.spectral.raw import refit_users, unwrapped
-
-_seen: weakref.WeakSet[ParametrizationList] = weakref.WeakSet()
-"""Weights from which values have been computed since they were last written."""
-unwatched: weakref.WeakKeyDictionary[ParametrizationList, tuple[Tensor, Tensor]]
-unwatched = weakref.WeakKeyDictionary()
-"""Memory that was handed out with no way to see writes, and a copy of it."""
+from normparam.spectral.base import Parametrization, ours_in
+from normparam.spectral.raw import unwrapped
+from normparam.spectral.sync import ties
+from normparam.spectral.sync.registry import Record, registry
+from normparam.weights.members import evaluate
 
 _FIX = "Write inside `with normparam.raw_weights(model):`, or assign: layer.weight = value."
+_FILLS = {
+    *("out", "copy_", "__setitem__", "fill_", "zero_", "fill_diagonal_", "triu_", "tril_"),
+    *("masked_fill_", "masked_scatter_", "index_fill_", "index_copy_", "index_put_", "scatter_"),
+    *("normal_", "uniform_", "random_", "bernoulli_", "cauchy_", "exponential_", "geometric_"),
+    *("log_normal_", "constant_", "kaiming_uniform_"),
+}
+_SCALINGS = {"mul_", "multiply_", "__imul__", "neg_", "negative_"}
+_SCALINGS |= {"div_", "divide_", "true_divide_", "__itruediv__", "__idiv__"}
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
@@ -42,106 +48,177 @@ def _tell(plist: ParametrizationList, message: str) -> None:
     warnings.warn(f"{ours_in(plist)[0].label} {message}", stacklevel=2)
 
 
-def check_unwatched(plist: ParametrizationList) -> None:
-    """Warn if memory that was last handed out for this weight has been written since."""
-    if (pair := unwatched.pop(plist, None)) and not _is_same(*pair):
+def record_of(plist: ParametrizationList) -> Record | None:
+    """That of our first member. A replica's list has none, nor one inside `raw_weights`."""
+    for member in members_of(plist):
+        if isinstance(member, Parametrization):
+            return registry.records.get(member)
+    return None
+
+
+def check_unwatched(record: Record, plist: ParametrizationList) -> None:
+    """Warn if the memory that was last handed out, and could not be watched, has been written."""
+    pair, record.unwatched = record.unwatched, None
+    if pair and not _is_same(*pair):
         _tell(
             plist, f"is computed, so a write to its shards or its NumPy view had no effect. {_FIX}"
         )
 
 
-class _Lent:
+def _is_fill(write: Write) -> bool:
+    adds = write.options.get("accumulate") or write.options.get("reduce")
+    adds = adds or (write.name == "index_put_" and any(each is True for each in write.operands))
+    return write.name in _FILLS and not adds
+
+
+def _is_scaling(write: Write) -> bool:
+    given = [*write.operands, *(each for each in write.options.values() if each is not None)]
+    return write.name in _SCALINGS and all(
+        isinstance(each, numbers.Number) or getattr(each, "ndim", None) == 0 for each in given
+    )
+
+
+def _changes_nothing(write: Write) -> bool:
+    """`w[i] *= 2` and `w.data *= 2` each end by assigning a view to itself."""
+    if write.name not in ("copy_", "__setitem__") or not write.operands:
+        return False
+    place = write.target[write.operands[0]] if write.name == "__setitem__" else write.target
+    source = write.operands[-1]
+    return isinstance(source, Tensor) and source.is_set_to(place)
+
+
+class _Value:
     """One value of a computed weight, in a user's hands."""
 
     def __init__(self, layer: nn.Module, name: str, value: Tensor) -> None:
-        self.layer, self.name, self.plist = (
-            weakref.ref(layer),
-            name,
-            weakref.ref(lists_of(layer)[name]),
-        )
+        self.layer, self.name = weakref.ref(layer), name
+        self.plist = weakref.ref(lists_of(layer)[name])
         self.memory = value.data
-        self.shows_raw = False
+        self._raw: Tensor | None = None
+        """The raw weight as the last write through this value left it."""
 
     def owner(self) -> Tensor | None:
         return None if (plist := self.plist()) is None else originals_of(plist)[-1]
 
-    def on_read(self) -> None:
-        if not self.shows_raw and (plist := self.plist()) is not None:
-            _seen.add(plist)
-
     def on_escape(self) -> None:
-        if (plist := self.plist()) is not None:
-            unwatched[plist] = self.memory, self.memory.clone()
+        if (plist := self.plist()) is not None and (record := record_of(plist)):
+            record.unwatched = self.memory, self.memory.clone()
 
-    def _is_current(self, plist: ParametrizationList) -> bool:
-        if not self.shows_raw:
+    def is_current(self, plist: ParametrizationList) -> bool:
+        """Whether nothing else has changed the weight since this value was read."""
+        if self._raw is None:
             return _is_same(self.memory, evaluate(plist))
         with unwrapped(plist) as raw:
-            return _is_same(self.memory, raw)
+            return _is_same(self._raw, raw)
 
-    @contextlib.contextmanager
-    def writing(self, blends: bool, differentiable: bool) -> Iterator[None]:
+    def _like(self, target: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of `values` that is laid out as this value is, and the `target`'s part of it."""
+        whole = torch.empty_strided(
+            self.memory.shape, self.memory.stride(), dtype=values.dtype, device=values.device
+        ).copy_(values)
+        offset = target.storage_offset() - self.memory.storage_offset()
+        return whole, whole.as_strided(target.shape, target.stride(), offset)
+
+    def on_write(self, write: Write) -> Any:
         layer, plist = self.layer(), self.plist()
         if layer is None or plist is None or lists_of(layer).get(self.name) is not plist:
-            yield  # the layer or its norm has gone, and this is an ordinary tensor
-            return
+            return write.run(write.target)  # the layer or its norm has gone
+        if _changes_nothing(write):
+            return write.run(write.target)
         in_forward = is_in_forward()
-        if differentiable or in_forward or not self._is_current(plist):
-            if not (differentiable and in_forward):  # that is arithmetic on a temporary
-                when = (
-                    "with gradients on" if differentiable else "after it was read and then changed"
-                )
-                when = "in a forward pass" if in_forward else when
-                _tell(plist, f"is computed, so a write {when} does not reach the layer. {_FIX}")
-            yield
-            return
+        if write.differentiable and in_forward:
+            return write.run(write.target)  # arithmetic on a temporary
+        if write.differentiable or in_forward or not self.is_current(plist):
+            when = (
+                "with gradients on"
+                if write.differentiable
+                else "after it was read and then changed"
+            )
+            when = "in a forward pass" if in_forward else when
+            _tell(plist, f"is computed, so a write {when} does not reach the layer. {_FIX}")
+            return write.run(write.target)
         keeping = [member for member in ours_in(plist) if member.keeps_norm()]
-        if not self.shows_raw and (blends or plist in _seen):
-            yield from self._edit_applied(plist, bool(keeping))
-        else:
-            with unwrapped(plist) as raw:
-                self.memory.copy_(raw)
-                self.shows_raw = True
-                yield
-                raw.copy_(self.memory)
-            with unwrapped(plist) as raw:
-                self.memory.copy_(raw)  # as it has been rounded on its way in
+        reads_itself = any(
+            isinstance(each.listener, _Value) and each.listener.plist() is plist and each.ndim
+            for each in write.handles()
+        )
+        simple = not reads_itself and write.target.dtype == self.memory.dtype
+        with torch.no_grad():
+            if simple and _is_fill(write):
+                result = self._fill(plist, write)
+            elif simple and _is_scaling(write):
+                result = self._scale(plist, write)
+            else:
+                result = self._edit(plist, write, bool(keeping))
+        with unwrapped(plist) as raw:
+            self._raw = raw.clone()
         for member in keeping:
             member.restart()
-        refit_users(plist)
-        _seen.discard(plist)
-        unwatched.pop(plist, None)
+        ties.refit_users(plist)
+        if record := record_of(plist):
+            record.unwatched = None
         forget_cached()
+        return result
 
-    def _edit_applied(self, plist: ParametrizationList, keeping: bool) -> Iterator[None]:
-        before = on_host(self.memory).flatten().clone()
-        yield
+    def _fill(self, plist: ParametrizationList, write: Write) -> Any:
+        """Run it once, since it may be random, on a value that shows which entries it has set."""
+        unset = torch.full_like(self.memory, -0.7853 * torch.finfo(self.memory.dtype).max)
+        values, part = self._like(write.target, unset)
+        result, written = write.run(part), values != unset
+        with unwrapped(plist) as raw:
+            for each in (self.memory, raw):
+                each.copy_(torch.where(written, values, each))
+        return result
+
+    def _scale(self, plist: ParametrizationList, write: Write) -> Any:
+        with unwrapped(plist) as raw:
+            values, part = self._like(write.target, raw)
+            write.run(part)
+            raw.copy_(values)
+        return write.run(write.target)
+
+    def _edit(self, plist: ParametrizationList, write: Write, keeping: bool) -> Any:
+        before = self.memory.clone()
+        result = write.run(write.target)
+        if self._raw is not None and torch.allclose(before, self._raw, 1e-2, 0, equal_nan=True):
+            with unwrapped(plist) as raw:  # it has been filled, and holds the raw weight
+                raw.copy_(self.memory)
+            return result
         plist.right_inverse(self.memory)
-        now = evaluate(plist)
-        written = on_host(self.memory).flatten()
-        error = float((on_host(now).flatten() - written).norm() / written.norm())
+        old, written, now = (on_host(t).flatten() for t in (before, self.memory, evaluate(plist)))
+        error, eps = float((now - written).norm() / written.norm()), torch.finfo(before.dtype).eps
         # New values, or the old ones times a number, are an initialisation and not an edit.
-        likeness = float(written.vdot(before).abs() / (written.norm() * before.norm()))
-        edited = (
-            min(0.5, 4 / before.numel() ** 0.5) < likeness < 1 - torch.finfo(now.dtype).eps ** 2
-        )
-        if edited and not keeping and error > max(1e-5, torch.finfo(now.dtype).eps):
+        likeness = float(written.vdot(old).abs() / (written.norm() * old.norm()))
+        edited = min(0.5, 4 / old.numel() ** 0.5) < likeness < 1 - eps**2
+        if edited and not keeping and error > max(1e-5, eps):
             _tell(
                 plist,
                 f"was edited in place and then normalized again, which changed it by "
                 f"{error:.2%}. To keep an edit exactly, as when merging an adapter, fold "
                 "first: model = normparam.fold(model).",
             )
-        self.memory.copy_(now)
+        return result
 
 
-def lend(layer: nn.Module, name: str, value: Tensor) -> Tensor:
+def handed_out(
+    record: Record, layer: nn.Module, name: str, value: Tensor, in_forward: bool
+) -> Tensor:
     """`value`, the layer's computed tensor `name`, such that no write to it is lost in silence."""
-    plist = lists_of(layer)[name]
-    if not any(member.place() for member in ours_in(plist)):
-        return value  # a replica, or the raw tensor itself
     if is_sharded(value):
-        unwatched[plist] = local(value).data, local(value).data.clone()
-    elif is_eager(value) and not value.is_meta and type(value) is Tensor:
-        return Handle(value, _Lent(layer, name, value))
+        if not in_forward:
+            record.unwatched = local(value).data, local(value).data.clone()
+    elif type(value) is Tensor and is_eager(value) and not value.is_meta:
+        # Another author's parametrization may return a tensor that it keeps.
+        is_fresh = isinstance(members_of(lists_of(layer)[name])[-1], Parametrization)
+        return listened(
+            value if is_fresh else value.as_subclass(Tensor), _Value(layer, name, value)
+        )
     return value
+
+
+def is_own_value(plist: ParametrizationList, value: Tensor) -> bool:
+    """Whether `value` is this weight itself, as at the end of `layer.weight *= 2`."""
+    own = value.listener if type(value) is Handle else None
+    if not isinstance(own, _Value) or own.plist() is not plist:
+        return False
+    return value.is_set_to(own.memory) and own.is_current(plist)

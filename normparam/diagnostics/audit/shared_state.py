@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
-import logging
 import random
 import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.modules import join
 from normparam._torch.replicas import REGISTERED
 from normparam._torch.rnn import WEIGHT_LIST
+from normparam.weights.members import OwnMember
+from normparam.weights.naming import join
+from normparam.weights.walk import ATOMS, is_weak, slots_of, walk
 
-_DEPTH = 8
-_OPAQUE = (type, types.ModuleType, logging.Logger, Tensor, str, bytes, int, float, type(None))
+_LIMIT = 10**5
 
 
 class Route(NamedTuple):
@@ -33,32 +31,6 @@ class Route(NamedTuple):
     """What it leads to, by id, each with the path that reaches it."""
 
 
-def _contents(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, _OPAQUE):
-        return
-    if isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in list(value.items()))
-    elif isinstance(value, list | tuple | set | collections.deque):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, types.MethodType):
-        yield from (("", value.__self__), ("", value.__func__))
-    elif isinstance(value, functools.partial):
-        yield from (("", item) for item in (value.func, *value.args, *value.keywords.values()))
-    elif isinstance(value, types.FunctionType):
-        yield from (("", default) for default in value.__defaults__ or ())
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # an empty cell
-                yield "", cell.cell_contents
-    else:
-        slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ())]
-        yield from ((f".{name}", getattr(value, name, None)) for name in slots)
-        for name, item in list(getattr(value, "__dict__", {}).items()):
-            if name in REGISTERED and isinstance(item, dict):
-                yield from ((f".{key}", member) for key, member in item.items())
-            else:
-                yield f".{name}", item
-
-
 def routes_of(model: nn.Module) -> list[Route]:
     """Each plain attribute of each module. A route ends where it meets one of the model's own."""
     own = {id(module) for module in model.modules()}
@@ -66,16 +38,13 @@ def routes_of(model: nn.Module) -> list[Route]:
     for path, module in model.named_modules():
         for attribute, value in vars(module).items():
             internal = isinstance(module, nn.RNNBase) and attribute in WEIGHT_LIST
+            internal |= isinstance(module, OwnMember) and is_weak(value)  # forward never reads it
             if attribute in REGISTERED or internal or attribute == "_compiled_call_impl":
                 continue
             route = Route(module, attribute, join(path, attribute), {})
-            queue = collections.deque([(value, route.path, 0)])
-            while queue:
-                item, where, depth = queue.popleft()
-                if id(item) not in route.found:
-                    route.found[id(item)] = (item, where)
-                    if depth < _DEPTH and id(item) not in own:
-                        queue.extend((v, where + step, depth + 1) for step, v in _contents(item))
+            for visit in walk(value, own, _LIMIT):
+                if id(visit.item) not in route.found:
+                    route.found[id(visit.item)] = visit.item, route.path + visit.path()
             routes.append(route)
     return routes
 
@@ -99,6 +68,19 @@ def _remember_tensor(tensor: Tensor) -> Callable[[], bool]:
     return restore
 
 
+def _remember_fields(value: Any) -> Callable[[], bool]:
+    slots, table = slots_of(value), _remember(getattr(value, "__dict__", None))
+
+    def restore() -> bool:
+        now = slots_of(value)
+        changed = [name for name, item in slots.items() if now.get(name, now) is not item]
+        for name in changed:
+            object.__setattr__(value, name, slots[name])
+        return bool(table and table()) or bool(changed)
+
+    return restore
+
+
 def _remember(value: Any) -> Callable[[], bool] | None:
     """A function that puts `value` back as it is now, and says whether it had changed."""
     if isinstance(value, Tensor):
@@ -108,9 +90,7 @@ def _remember(value: Any) -> Callable[[], bool] | None:
         state = value.get_state()
         return lambda: value.set_state(state) is None
     if not isinstance(value, dict | list | set | collections.deque):
-        value = None if isinstance(value, _OPAQUE) else getattr(value, "__dict__", None)
-        if not isinstance(value, dict):
-            return None
+        return None if is_weak(value) or isinstance(value, ATOMS) else _remember_fields(value)
 
     def listing() -> list[Any]:
         return [*value, *value.values()] if isinstance(value, dict) else list(value)

@@ -24,7 +24,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch_ema import ExponentialMovingAverage
 
 from benchmarks.counting import Count
-from normparam import advance
+from normparam import advance, norms
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -66,6 +66,118 @@ def test_a_hard_copy_is_caught_up_with_in_four_steps():
     assert applied_worst(target) > 1.2
     train(model, 4, optimizer, after=lambda: target(batch(0)[0]))
     assert worst(target) < 1.01
+
+
+def hard_copy(target, model):
+    for mine, theirs in pairs(target, model):
+        mine.data.copy_(theirs.data)
+
+
+def nudge(target, model):
+    for mine, theirs in pairs(target, model):
+        mine.data.lerp_(theirs.data, 0.08)
+
+
+@pytest.fixture(scope="module")
+def flat():
+    """A model whose spectra training has flattened, which is the hard case."""
+    model = mlp(150)
+    train(model, 150)
+    return snapshot(model)
+
+
+@pytest.mark.parametrize("jump", [hard_copy, nudge])
+@pytest.mark.parametrize(
+    "way", ["used", "idle", "listed", "rate 0", "gradients", "advance", "eval", "advance, eval"]
+)
+def test_after_a_jump_the_norm_returns_to_its_target(flat, jump, way):
+    source, target, model = mlp(150), mlp(150, seed=1), plain_mlp()
+    source.load_state_dict(flat)
+    target.requires_grad_(way in ("rate 0", "gradients"))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if way in ("listed", "rate 0"):
+        optimizer.add_param_group({"params": target.parameters(), "lr": 0.0})
+
+    def use():
+        if way in ("used", "rate 0", "gradients"):
+            loss = loss_of(target, 0)
+            loss.backward() if loss.requires_grad else None
+
+    train(model, 2, optimizer, after=use)
+    jump(target, source)
+    for _ in range(40 if way == "advance" else way == "advance, eval"):
+        advance(target)
+    for _ in range(0 if "advance" in way or way == "eval" else 60):
+        use()
+        optimizer.step()
+    assert worst(target.eval() if "eval" in way else target) < 1.001
+
+
+def test_the_steps_after_a_jump_end(flat):
+    source, target = mlp(150), mlp(150, seed=1)
+    source.load_state_dict(flat)
+    hard_copy(target, source)
+    for _ in range(100):
+        advance(target)
+    before = snapshot(target)
+    advance(target)
+    assert_same(snapshot(target), before)
+
+
+@pytest.mark.parametrize("change", ["resume", "another optimizer", "logging"])
+@pytest.mark.parametrize("update", [hard_copy, nudge])
+@pytest.mark.parametrize("rate", [3e-3, 0.1])
+def test_a_run_with_a_target_depends_on_its_own_state_alone(change, update, rate):
+    def start(seed):
+        model, target = mlp(80, seed), mlp(80, seed + 1).requires_grad_(False)
+        return model, target, torch.optim.Adam(model.parameters(), rate)
+
+    def run(parts, steps, changed=False):
+        model, target, optimizer = parts
+        for step in steps:
+            optimizer.zero_grad()
+            (loss_of(model, step) * target(batch(step)[0]).square().mean().add(1)).backward()
+            optimizer.step()
+            if step % 3 == 0:
+                update(target, model)
+            if changed and change == "another optimizer":
+                torch.optim.SGD([torch.ones(1)], 1).step()
+            if changed and change == "logging":
+                worst(target), norms(target)
+                torch.optim.SGD([torch.ones(1)], 1).step()
+        return parts
+
+    expected = [snapshot(each) for each in run(start(0), range(14))[:2]]
+    parts = run(start(0), range(5), changed=True)
+    if change == "resume":
+        saved, parts = [snapshot(each) for each in parts], start(7)
+        for each, state in zip(parts, saved, strict=True):
+            each.load_state_dict(state)
+    assert_same([snapshot(each) for each in run(parts, range(5, 14), True)[:2]], expected)
+
+
+def free(weight):
+    weight.untyped_storage().resize_(0)
+
+
+def empty(weight):
+    weight.data = torch.empty(0)
+
+
+def cut(weight):
+    weight.data = weight.data[:50].clone()
+
+
+@pytest.mark.parametrize("spoil", [free, empty, cut])
+@pytest.mark.parametrize("used", [False, True])
+def test_a_spoilt_layer_is_no_concern_of_another_models_step(spoil, used):
+    other, model = mlp(100), mlp()
+    if used:
+        other(batch(0)[0])
+    spoil(raw(other[2]))
+    raw(other[0]).data.normal_()
+    train(model, 20)
+    assert sigma(other[0].weight) == pytest.approx(1, abs=1e-4)
 
 
 def test_a_target_beside_hand_written_sgd():
@@ -114,12 +226,14 @@ def test_eval_changes_nothing_in_a_model_that_an_optimizer_trains():
 
 
 @pytest.mark.parametrize("used", [False, True])
-def test_a_model_that_nobody_changes_adds_little(used):
+def test_a_model_that_nobody_changes_adds_one_masked_step_if_used_and_little_if_idle(used):
     model = mlp(100)
     optimizer = train(model, 2)
     with Count() as alone:
         train(model, 1, optimizer)
     other, beside = mlp(100), Count()
+    with Count() as masked:
+        advance(copy.deepcopy(other))
     before = snapshot(other)
     for step in range(128):
         if used:
@@ -127,7 +241,9 @@ def test_a_model_that_nobody_changes_adds_little(used):
         with beside:
             train(model, 1, optimizer, step)
     assert_same(snapshot(other), before)
-    assert beside.kernels / 128 < 1.05 * alone.kernels
+    assert beside.kernels / 128 <= (
+        alone.kernels + masked.kernels if used else 1.05 * alone.kernels
+    )
 
 
 @pytest.mark.parametrize("converge", [False, True])

@@ -1,0 +1,71 @@
+"""Advancing at the end of a backward pass, for loops whose updates no optimizer makes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from normparam._torch.lists import originals_of
+from normparam._torch.runtime import after_backward, on_gradient, uncompiled, version_of
+from normparam.spectral.norm import Norm
+from normparam.spectral.sync import untrained
+from normparam.spectral.sync.registry import Record, norms_of, registry
+
+_TRUSTED_PASSES = 64
+
+
+def watch(record: Record, originals: Sequence[Tensor]) -> None:
+    """Hook these raw tensors, in place of any earlier ones, if the norm advances by itself."""
+    record.unhook()
+    record.hooks = [
+        on_gradient(raw, functools.partial(_on_gradient, record, at))
+        for at, raw in enumerate(originals)
+        if record.follows and raw.is_leaf and not raw.is_inference()
+    ]
+
+
+def note_step(record: Record) -> None:
+    """An optimizer has stepped the weight."""
+    record.recent.append(min(record.passes, _TRUSTED_PASSES))
+    record.passes = 0
+    record.versions.clear()
+
+
+def expect_moves(record: Record) -> None:
+    """Have backward passes advance the norm until the next step: a loaded run may have none."""
+    record.passes, record.stepped_by = 0, "nobody"
+    record.recent.extend([0] * 8)
+
+
+@uncompiled
+def _on_gradient(record: Record, at: int, _: Tensor) -> None:
+    """Count a pass, and advance if something other than an optimizer has probably moved the weight.
+
+    A write through `.data` leaves no trace, but then the optimizer's step is overdue.
+    """
+    member = record.member()
+    if member is None or (place := member.place()) is None:
+        return
+    record.since_trained = 0
+    record.passes += 1
+    version = version_of(originals_of(place[0])[at])
+    written = record.versions.get(at, version) != version
+    record.versions[at] = version
+    if written or record.passes > max(record.recent):
+        # Not now: a checkpointed segment may yet be recomputed, and must see the same state.
+        with registry.lock:
+            registry.suspects.append(record)
+        after_backward(_advance_suspects)
+
+
+@uncompiled
+def _advance_suspects() -> None:
+    with registry.lock:
+        records, registry.suspects = list(dict.fromkeys(registry.suspects)), []
+    if records:
+        # Gradients also pass through weights that are frozen by being left out of the optimizer.
+        Norm.advance_all(norms_of([r for r in records if r.stepped_by != "others"]), "gradient")
+        Norm.advance_all(norms_of([r for r in records if r.stepped_by == "others"]), "other")
+        untrained.tick()

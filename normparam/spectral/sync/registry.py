@@ -1,0 +1,144 @@
+"""All that is remembered about norms and optimizers. It holds both weakly."""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from normparam.spectral.base import Parametrization
+from normparam.spectral.norm import Norm
+
+
+@dataclass(eq=False)
+class Record:
+    """What has been seen to happen to one parametrization's weight."""
+
+    member: weakref.ref[Parametrization]
+    raw_ids: set[int] = field(default_factory=set)
+    follows: bool = False
+    """It is a norm that advances by itself."""
+    told: bool = False
+    """The user has been told that it cannot be followed, or has shown that they know."""
+    # gradients.py
+    hooks: list[RemovableHandle] = field(default_factory=list)
+    versions: dict[int, int] = field(default_factory=dict)
+    passes: int = 0
+    """Backward passes since an optimizer last stepped the weight."""
+    recent: collections.deque[int] = field(default_factory=lambda: collections.deque([0], 8))
+    """How many came before each of its last steps."""
+    # optimizers.py
+    stepped_by: Literal["nobody", "others", "own"] = "nobody"
+    """Which optimizers have stepped since it was built or loaded: any that lists it?"""
+    steps_due: int = 0
+    # untrained.py
+    since_trained: float = math.inf
+    since_looked: int = 0
+    used_on: int | None = None
+    """The id of the raw tensor that the layer has run on since the last step, if it has run."""
+    outside_uses: int = 0
+    checksum: float | None = None
+    shard_moved: bool = False
+    # on_eval.py
+    displaced: bool = False
+    """`eval()` found another weight than the one that was being trained."""
+    stale: bool = False
+    """`eval()` has warned that the state does not fit."""
+    # loaders.py
+    loaded_versions: list[int] | None = None
+    # writes.py
+    unwatched: tuple[Tensor, Tensor] | None = None
+    """Memory that was handed out with no way to see writes, and a copy of it."""
+
+    def unhook(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+    def tell(self, message: str) -> None:
+        """Warn, unless that has been done."""
+        if not self.told and (member := self.member()) is not None:
+            self.told = True
+            warnings.warn(f"{member.label} {message}", stacklevel=2)
+
+
+@dataclass
+class OptimizerRecord:
+    parameter_ids: list[int] | None = None
+    """Those for which `matches` was worked out."""
+    matches: list[Record] = field(default_factory=list)
+    served: object = None
+    """The keyword arguments of the step whose advance has been taken, which all its hooks share."""
+    state_id: int = 0
+    """Of the table of state that was last checked. Loading replaces that table."""
+
+
+class StepWatcher(Protocol):
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Some optimizer is about to step."""
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.records = weakref.WeakKeyDictionary[nn.Module, Record]()
+        self.optimizers = weakref.WeakKeyDictionary[Optimizer, OptimizerRecord]()
+        self.suspects: list[Record] = []
+        """To be advanced when the backward pass ends."""
+        self.owners = weakref.WeakValueDictionary[int, nn.Module]()
+        """By a parameter's id: the one module that has held it. torch cannot swap a weak tensor."""
+        self.step_watchers = weakref.WeakSet[StepWatcher]()
+        self.told_unbound = weakref.WeakSet[nn.Module]()
+        self._installed: set[object] = set()
+
+    def install(self, hooks: Callable[[], None]) -> None:
+        """Install some global hooks, on first use and not at import."""
+        with self.lock:
+            if hooks not in self._installed:
+                self._installed.add(hooks)
+                hooks()
+
+    def record_of(self, member: Parametrization) -> Record:
+        """The member's record, which is new if it has just been placed."""
+        with self.lock:
+            if (record := self.records.get(member)) is None:
+                # The raw tensor may outlive the member, as it does when the norm is removed.
+                record = Record(weakref.ref(member, lambda _: record.unhook()))  # type: ignore[union-attr]
+                self.records[member] = record
+            return record
+
+    def optimizer_record(self, optimizer: Optimizer) -> OptimizerRecord:
+        return self.optimizers.get(optimizer) or self.optimizers.setdefault(
+            optimizer, OptimizerRecord()
+        )
+
+    def all_records(self) -> list[Record]:
+        with self.lock:
+            return list(self.records.values())
+
+    def forget_matches(self) -> None:
+        with self.lock:
+            for record in self.optimizers.values():
+                record.parameter_ids = None
+
+
+registry = Registry()
+
+
+def norms_of(records: list[Record]) -> list[Norm]:
+    """The norms of these records that are still alive."""
+    return [norm for record in records if isinstance(norm := record.member(), Norm)]
+
+
+def note_advanced(norm: nn.Module) -> None:
+    """The user advances `norm`, and needs no reminder."""
+    if record := registry.records.get(norm):
+        record.told = True
