@@ -95,6 +95,6 @@ def advance_buffers(
     keys = [f"{path}.{field}" for path in jobs for field in State._fields]
     # Cloned, because a group's results are views of one tensor.
     fresh = [
-        tensor.clone() for state in next_states([*jobs.values()], "gradient") for tensor in state
+        tensor.clone() for state in next_states([*jobs.values()], "other") for tensor in state
     ]
     return {**buffers, **dict(zip(keys, fresh, strict=True))}

@@ -436,8 +436,8 @@ class Norm(Parametrization):
 
     def _tell_if_retargeted(self, name: str, before: Any) -> None:
         now = self._shown_target()
-        # An average is stored in a certified layer as a target that is a little lower.
-        under = 0.25 if self.spec.certified else 0.0
+        # An average is stored in a certified layer as a target that is somewhat lower.
+        under = 0.5 if self.spec.certified else 0.0
         if self._is_fixed() and not (_is_near(now, before) or _is_near(now, self._goal, under)):
             warnings.warn(
                 f"{name} is built with target={self._goal}, but was saved with {now}, which it now "

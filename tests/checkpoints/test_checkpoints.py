@@ -1,5 +1,6 @@
 """Other projects' layouts: written by torch and ema-pytorch themselves, or from their formulas."""
 
+import contextlib
 import copy
 import warnings
 
@@ -83,8 +84,9 @@ def test_torchs_checkpoints_load_with_the_same_outputs(legacy, how):
 )
 def test_whatever_the_target(legacy, options):
     make, name, state, expected = legacy
-    layer = normed(make(), name, **options)
-    layer.load_state_dict(state)
+    layer, told = normed(make(), name, **options), pytest.warns(UserWarning, match="target=2")
+    with told if options == {"target": 2.0} else contextlib.nullcontext():
+        layer.load_state_dict(state)
     close(layer, expected)
 
 

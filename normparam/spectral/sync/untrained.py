@@ -23,7 +23,7 @@ from normparam.spectral.sync.registry import Record, registry
 
 CATCH_UP = 4
 """The iterations of a step that stands in for several."""
-_INTERVAL = 8
+_INTERVAL = 4
 _TRAINED_FOR = 32  # ticks after its own last step, as a GAN's generator is between the critic's
 _PATIENCE = 8
 _OUTSIDE = (
