@@ -24,6 +24,13 @@ def _updates(model: nn.Module) -> dict[str, Callable[[], object]]:
     live = [parameter.detach() for parameter in model.parameters()]
     shadow = copy.deepcopy(live)
     ema = ema_pytorch.EMA(model, update_after_step=0, update_every=1, use_foreach=True)
+    holder = ModelAverage(model, 0.999, 0)
+    held = [holder.averaged_model]
+
+    def update_and_read() -> None:
+        holder.update_average()
+        held[0] = holder.averaged_model
+
     return {
         "bare `_foreach_lerp_`": lambda: torch._foreach_lerp_(shadow, live, 0.001),
         "AveragedModel": lambda: theirs[0].update_parameters(model),
@@ -31,6 +38,7 @@ def _updates(model: nn.Module) -> dict[str, Callable[[], object]]:
         "torch_ema": torch_ema.ExponentialMovingAverage(model.parameters(), 0.999).update,
         "ours, unguarded": ModelAverage(model, 0.999, 0, check_finite=False).update_average,
         "ours, guarded": ModelAverage(model, 0.999, 0).update_average,
+        "ours, guarded, its model held and read": update_and_read,
         "four AveragedModels": lambda: [each.update_parameters(model) for each in theirs],
         "ours, four, unguarded": ModelAverage(model, BETAS, 0, check_finite=False).update_average,
         "ours, four, guarded": ModelAverage(model, BETAS, 0).update_average,
@@ -57,13 +65,16 @@ def averaging(setup: Setup) -> str:
         "Temporaries, 25M (MiB)",
     ]
     four, theirs = "ours, four, unguarded", "four AveragedModels"
+    held = "ours, guarded, its model held and read"
     bars = [
         ["25M, unguarded / AveragedModel", f"{big['ours, unguarded'] / big[PEERS[0]]:.2g}"],
-        ["25M, guarded / AveragedModel", f"{big['ours, guarded'] / big[PEERS[0]]:.2g}"],
+        ["25M, guarded / AveragedModel", f"{big['ours, guarded'] / big[PEERS[0]]:.2f}"],
         [
             "Small, guarded / the fastest peer",
             f"{little['ours, guarded'] / min(map(little.get, PEERS)):.2g}",
         ],
+        ["25M, held and read / AveragedModel", f"{big[held] / big[PEERS[0]]:.2f}"],
+        ["Small, held and read / AveragedModel", f"{little[held] / little[PEERS[0]]:.2f}"],
         ["Four schedules / four AveragedModels, 25M", f"{big[four] / big[theirs]:.2g}"],
         [
             "Four schedules / four AveragedModels, small",

@@ -1,4 +1,4 @@
-"""Operations on many tensors in one kernel. The tensors of a call share a dtype and a device."""
+"""Operations on many tensors in one kernel."""
 
 from __future__ import annotations
 
@@ -12,8 +12,21 @@ SKIPS_ON_FLAG = {"cpu", "cuda"}
 
 
 def lengths(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
-    """Each tensor's vector norm, as a scalar of `dtype`."""
+    """Each tensor's vector norm, as a scalar of `dtype`. They share a dtype and a device."""
     return torch._foreach_norm(list(tensors), order, dtype)
+
+
+def copy_all(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Copy any tensors, with one call for each pair of dtypes and of devices."""
+    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, value in zip(targets, values, strict=True):
+        kind = target.dtype, target.device, value.dtype, value.device, value.layout
+        if kind not in groups:
+            groups[kind] = [], []
+        groups[kind][0].append(target)
+        groups[kind][1].append(value)
+    for group in groups.values():
+        torch._foreach_copy_(*group)
 
 
 def lerp_unless(

@@ -156,7 +156,7 @@ class ModelAverage(Notified):
     @uncompiled
     def _update(self, overflow: Tensor | None) -> None:
         if self._tracker.update(overflow) and not is_capturing():
-            self._copies.refresh()
+            self._copies.refresh(followed=True)
             self._copies.release_idle()
 
     def attach(self, optimizer: Optimizer) -> RemovableHandle:

@@ -18,10 +18,18 @@ from normparam.linalg.matrix import autocast_off
 from normparam.weights.blending import is_blendable
 
 
-def _extremes(tensors: list[Tensor]) -> Sequence[Tensor]:
-    if tensors[0].is_cpu:  # where the largest magnitude takes 15 times as long as the two ends
-        return [end for tensor in tensors for end in tensor.aminmax()]
-    return lengths(tensors, math.inf, tensors[0].dtype)
+def _summaries(tensors: list[Tensor]) -> Tensor:
+    """A few numbers that are all finite only if all the tensors' entries are."""
+    if not tensors[0].is_cpu:
+        return torch.stack(list(lengths(tensors, math.inf, tensors[0].dtype)))
+    # On a CPU the largest magnitude takes many times as long as a sum, and a value is free to read.
+    # Last to first, so that the blend begins with what is still in the cache.
+    sums = torch.stack([tensor.sum() for tensor in reversed(tensors)])
+    if sums.isfinite().all():
+        return sums
+    return torch.stack(
+        [end for tensor in tensors for end in tensor.aminmax()]
+    )  # a sum can overflow
 
 
 def not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -31,7 +39,7 @@ def not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         if is_blendable(tensor) and tensor.numel():
             real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             groups.setdefault((real.device, real.dtype), []).append(real)
-    zeros = [torch.stack(list(_extremes(group))).mul_(0).sum() for group in groups.values()]
+    zeros = [_summaries(group).mul_(0).sum() for group in groups.values()]
     moved = [zero.to(device, torch.float32) for zero in zeros] or [
         torch.zeros((), dtype=torch.float32, device=device)
     ]

@@ -143,7 +143,7 @@ class Inventory:
                     if table is not None:
                         self._ties.append((table, attribute, first))
         self.sources = list(found.values())
-        modules = list(model.modules())
+        self.modules = modules = list(model.modules())
         self.fsdp: list[Any] = [module for module in modules if is_fsdp(module)]
         self.sharded = any(is_sharded(source.raw()) for source in self.sources)
         self._families = [children_of(module) for module in modules if children_of(module)]

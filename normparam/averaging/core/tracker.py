@@ -35,6 +35,8 @@ class Tracker:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.model, self.options = model, options
         self.records: list[Record] = []
+        self.stored: list[Record] = []
+        """Those that have rows."""
         self.attributes: list[Attributes] = [{} for _ in options.schedules]
         self.generation = 0
         """Goes up whenever the live model's tensors change in name, shape, dtype or device."""
@@ -50,10 +52,6 @@ class Tracker:
     @property
     def count(self) -> int:
         return len(self.options.schedules)
-
-    @property
-    def stored(self) -> list[Record]:
-        return [record for record in self.records if record.rows is not None]
 
     @property
     def started(self) -> bool:
@@ -172,6 +170,9 @@ class Tracker:
             )
 
     def _restack(self) -> None:
+        self.stored = [record for record in self.records if record.rows is not None]
+        self._views: dict[int, list[Tensor]] = {}
+        self._masked = [at for at, r in enumerate(self.stored) if r.source.mask() is not None]
         with _writing():
             self._stack = Stack(self.stored, self.count)
             self._sources = [record.source for record in self._stack.records]
@@ -232,6 +233,17 @@ class Tracker:
         if self.lost is None and (mask := source.mask()) is not None:
             value = value * mask.to(value.device)
         return value.to(record.kind.device, record.kind.dtype) if cast else value
+
+    def values(self, index: int) -> list[Tensor]:
+        """`value` of each stored record, uncast. Where they are views, they are made only once."""
+        if not self.started:
+            return [self.value(record, index, cast=False) for record in self.stored]
+        if index not in self._views:
+            self._views[index] = [r.rows[index % len(r.rows)] for r in self.stored]  # type: ignore[index, arg-type]
+        found = self._views[index].copy()
+        for at in self._masked:
+            found[at] = self.value(self.stored[at], index, cast=False)
+        return found
 
     def overwrite(self, changes: Mapping[Record, Tensor], index: int | None = None) -> None:
         """Set some tensors' rows, or just their row `index`."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping
+import itertools
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,17 +15,24 @@ from normparam.averaging.core.tracker import Attributes, Tracker
 from normparam.spectral.base import Parametrization
 from normparam.weights.copying import attributes_of, copy_attribute, parts_of, translator_for
 from normparam.weights.naming import layers_of
-from normparam.weights.walk import ATOMS, mark, survey
+from normparam.weights.walk import ATOMS, Survey, mark, survey
 
 
-def structure_of(tracker: Tracker) -> list[Any]:
-    """Equal for two looks at the live model, unless a copy of it would have to be made anew."""
-    found: list[Any] = [tracker.generation]
-    for module in tracker.model.modules():
-        found += [type(module), *(key for table in call_hooks_of(module) for key in table)]
-        if isinstance(module, Parametrization):
-            found.append(module.stored_action())
-    return found
+class Structure:
+    """The live model's classes, hooks and settings, a change in which needs a new copy."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._generation, self._modules = tracker.generation, tracker.inventory.modules
+        self._hooks = [table for module in self._modules for table in call_hooks_of(module)]
+        self._ours = [module for module in self._modules if isinstance(module, Parametrization)]
+        self._seen = self._look()
+
+    def _look(self) -> tuple[list[Any], ...]:
+        keys = list(itertools.chain.from_iterable(filter(None, self._hooks)))
+        return list(map(type, self._modules)), keys, [each.stored_action() for each in self._ours]
+
+    def has_changed(self, tracker: Tracker) -> bool:
+        return self._generation != tracker.generation or self._look() != self._seen
 
 
 def has_own_modes(layer: nn.Module) -> bool:
@@ -41,25 +50,36 @@ class _Look(NamedTuple):
     marks: dict[str, Any]
     has_state: bool
     """It has caches or its own `train`, so its attributes only make sense together."""
+    is_fixed: bool
+    """Nothing in it can change, unless an attribute is assigned."""
 
 
-def _look(layer: nn.Module, parts: Container[int]) -> _Look:
+def _is_constant(value: object) -> bool:
+    return isinstance(value, ATOMS) or (type(value) is tuple and all(map(_is_constant, value)))
+
+
+def _look(layer: nn.Module, surveyed: Callable[[Any], Survey]) -> _Look:
     marks: dict[str, Any] = {}
-    has_state = has_own_modes(layer)
+    has_state, is_fixed = has_own_modes(layer), True
     for name, value in attributes_of(layer).items():
-        if isinstance(value, ATOMS):
+        if _is_constant(value):
             marks[name] = value
         else:
-            found = survey(value, parts)
-            marks[name], has_state = found.leaves, has_state or found.has_tensors
+            found = surveyed(value)
+            marks[name], has_state, is_fixed = found.leaves, has_state or found.has_tensors, False
     for name, cache in caches_of(layer).items():
         marks[name], has_state = cache is not None and mark(cache), True
-    return _Look(marks, has_state)
+    return _Look(marks, has_state, is_fixed and not has_state)
 
 
 def _has_tensors(layer: nn.Module, parts: Callable[[], Container[int]]) -> bool:
-    values = [value for value in attributes_of(layer).values() if not isinstance(value, ATOMS)]
+    values = [value for value in attributes_of(layer).values() if not _is_constant(value)]
     return any(survey(value, parts()).has_tensors for value in values)
+
+
+def _values(layers: Iterable[nn.Module]) -> Iterator[Any]:
+    """Every attribute of these layers. It takes no Python for each."""
+    return itertools.chain.from_iterable(map(dict.values, map(vars, layers)))
 
 
 def _put(table: dict[str, Any], name: str, value: Tensor) -> bool:
@@ -73,43 +93,84 @@ def _put(table: dict[str, Any], name: str, value: Tensor) -> bool:
 
 
 class AttributeSync:
-    """Remembers the live attributes that one copy was given, and gives it those that change."""
+    """Remembers the live attributes that one copy was given, and gives it those that change.
+
+    Most layers hold only constants. Those are looked into only when one has been assigned.
+    """
 
     def __init__(self, tracker: Tracker, twins: Mapping[str, nn.Module]) -> None:
-        self._seen, self._unstored = self._survey(tracker)
+        self._layers = dict(layers_of(tracker.model, insides=True))
+        self._parts = parts_of(tracker.model)
+        self._unstored = [record for record in tracker.records if record.rows is None]
+        # Masks and quantizers are often written through `.data`, which leaves no trace.
+        self._traceless = any(
+            record.treatment == "live" or record.source.mask() is not None
+            for record in tracker.records
+        )
+        self._seen, self._raws = self._looks(self._layers), self._marks()
+        self._remember()
+        self._twin_ids: list[int] = []
         # What a class leaves out of its copies, as Lightning does its trainer, stays out.
         self._dropped = {
             (path, name)
-            for path, layer in layers_of(tracker.model, insides=True)
+            for path, layer in self._layers.items()
             for name, value in attributes_of(layer).items()
             if path in twins and value is not None and vars(twins[path]).get(name) is None
         }
 
-    @staticmethod
-    def _survey(tracker: Tracker) -> tuple[dict[str, _Look], list[object]]:
-        parts = parts_of(tracker.model)
-        looks = {
-            path: _look(layer, parts) for path, layer in layers_of(tracker.model, insides=True)
-        }
-        unstored = [mark(raw) for r in tracker.records if r.rows is None for raw in r.source.raws()]
-        return looks, unstored
+    def _remember(self) -> None:
+        self._held = list(_values(self._layers.values()))
+        self._varying = [path for path, look in self._seen.items() if not look.is_fixed]
 
-    def have_changed(self, tracker: Tracker) -> bool:
-        # Masks and quantizers are often written through `.data`, which leaves no trace.
-        if any(r.treatment == "live" or r.source.mask() is not None for r in tracker.records):
+    def _was_assigned(self) -> bool:
+        now = list(_values(self._layers.values()))
+        return len(now) != len(self._held) or not all(map(operator.is_, now, self._held))
+
+    def _looks(self, paths: Iterable[str]) -> dict[str, _Look]:
+        found: dict[int, Survey] = {}  # many layers may hold one config
+
+        def surveyed(value: Any) -> Survey:
+            if id(value) not in found:
+                found[id(value)] = survey(value, self._parts)
+            return found[id(value)]
+
+        return {path: _look(self._layers[path], surveyed) for path in paths}
+
+    def _marks(self) -> list[object]:
+        return [mark(raw) for record in self._unstored for raw in record.source.raws()]
+
+    def have_changed(self) -> bool:
+        if self._traceless or self._marks() != self._raws:
             return True
-        return self._survey(tracker) != (self._seen, self._unstored)
+        looks = self._looks(self._layers if self._was_assigned() else self._varying)
+        return any(look != self._seen[path] for path, look in looks.items())
 
     def update(self, tracker: Tracker, twins: Mapping[str, nn.Module]) -> None:
         """Give `twins`, by path, what has changed; and reset caches, which may hold old weights."""
-        before, (self._seen, self._unstored) = self._seen, self._survey(tracker)
-        layers = {p: m for p, m in layers_of(tracker.model, insides=True) if p in twins}
-        # Most updates carry nothing, and need neither of these.
-        pairs = ((m, twins[path]) for path, m in layers.items())
+        everywhere = (
+            self._was_assigned() or list(map(id, _values(twins.values()))) != self._twin_ids
+        )
+        looks = self._looks(self._layers if everywhere else self._varying)
+        before, self._seen, self._raws = self._seen, self._seen | looks, self._marks()
+        if everywhere:
+            self._remember()
+        if looks:
+            self._give(tracker, twins, before, looks)
+            self._twin_ids = list(map(id, _values(twins.values())))
+
+    def _give(
+        self,
+        tracker: Tracker,
+        twins: Mapping[str, nn.Module],
+        before: Mapping[str, _Look],
+        looks: Mapping[str, _Look],
+    ) -> None:
+        # Most updates give nothing, and need neither of these.
+        pairs = ((layer, twins[path]) for path, layer in self._layers.items() if path in twins)
         translate = functools.cache(lambda: translator_for(tracker.model, pairs))
         own_parts = functools.cache(lambda: {id(twin) for twin in translate().twins.values()})
-        for path, layer in layers.items():
-            twin, old, new = twins[path], before[path], self._seen[path]
+        for path in (path for path in looks if path in twins):
+            layer, twin, old, new = self._layers[path], twins[path], before[path], looks[path]
             whole = new.has_state or _has_tensors(twin, own_parts)
             if not whole and old == new:
                 continue

@@ -5,24 +5,24 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from normparam._torch.fused import copy_all
 from normparam._torch.hooks import Transient, after_load
-from normparam._torch.modules import call_hooks_of, parameters_of
-from normparam._torch.runtime import foreach_copy_, is_capturing
+from normparam._torch.modules import buffers_of, call_hooks_of, parameters_of
+from normparam._torch.runtime import is_capturing, version_of
 from normparam.averaging.core.guard import Verdict
 from normparam.averaging.core.records import Record
 from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.attributes import AttributeSync, has_own_modes, structure_of
+from normparam.averaging.use.attributes import AttributeSync, Structure, has_own_modes
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import refit_all, refresh_all
+from normparam.weights.computed import computed_in, refit_all, refresh_all
 from normparam.weights.copying import independent_copy, warn_if_pretrained
 from normparam.weights.naming import layers_of
-from normparam.weights.walk import mark
 
 _SAMPLE = 8
 
@@ -41,14 +41,54 @@ def _frozen(model: nn.Module) -> nn.Module:
     return model
 
 
+class _WriteWatch:
+    """Notices a write to some tensors, by their versions and by a few entries of each.
+
+    The entries are there because a write through `.data` changes no version.
+    """
+
+    def __init__(self) -> None:
+        self._refs: list[weakref.ref[Tensor]] = []
+        self._addresses: list[int] = []
+        self._samples: list[Tensor] = []
+        self._seen: tuple[list[int], Tensor] | None = None
+
+    def _look(self, tensors: list[Tensor]) -> tuple[list[int], Tensor]:
+        return list(map(version_of, tensors)), torch.cat(self._samples).nan_to_num()
+
+    def start(self, tensors: list[Tensor]) -> None:
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            self._addresses = list(map(Tensor.data_ptr, tensors))
+            floats = [t.data for t in tensors if t.is_floating_point() and t.numel()]
+            self._samples = [
+                t.as_strided((min(_SAMPLE, t.numel()),), (1,))
+                for t in floats
+                if (t.dtype, t.device) == (floats[0].dtype, floats[0].device)
+            ]
+        self._refs = list(map(weakref.ref, tensors))
+        self._seen = self._look(tensors) if self._samples else None
+
+    def forget(self) -> None:
+        self._seen = None
+
+    def verdict(self) -> Verdict | None:
+        """Whether they have been written since `start`. None if any has gone, or has been cast."""
+        tensors = [tensor for ref in self._refs if (tensor := ref()) is not None]
+        if self._seen is None or list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            return None
+        (versions, entries), before = self._look(tensors), self._seen
+        return Verdict(
+            torch.tensor(True) if versions != before[0] else (entries != before[1]).any()
+        )
+
+
 class Copy:
     """One averaged model, held weakly and part by part: a user may keep only a layer of it."""
 
     def __init__(self, tracker: Tracker, index: int, model: nn.Module) -> None:
         self.index, self.model = index, weakref.ref(model)
         self._layers: dict[str, list[weakref.ref[nn.Module]]] = {}
-        self._written: tuple[list[object], Tensor] | None = None
-        self._watched: list[weakref.ref[Tensor]] = []
+        self._watch = _WriteWatch()
         self._take(tracker, model)
 
     def _take(self, tracker: Tracker, model: nn.Module) -> None:
@@ -62,13 +102,21 @@ class Copy:
             for path, _, attribute in [name.rpartition(".")]
         }
         self._inherited = {key for m in layers.values() for t in call_hooks_of(m) for key in t}
-        self._structure = structure_of(tracker)
+        self._structure = Structure(tracker)
+        self._own_modes = any(map(has_own_modes, layers.values()))
+        self._hooked = [path for path, layer in layers.items() if computed_in(layer, pruned=True)]
+        self._places = {
+            name: name.rpartition(".")[::2]
+            for record in tracker.records
+            for name in record.source.names
+        }
         self._attributes = AttributeSync(tracker, layers)
 
     def _alive(self) -> dict[str, nn.Module]:
         found = {}
         for path, refs in self._layers.items():
-            refs[:] = [ref for ref in refs if ref() is not None]
+            while refs and refs[0]() is None:
+                del refs[0]
             if refs and (layer := refs[0]()) is not None:
                 found[path] = layer
         return found
@@ -95,101 +143,82 @@ class Copy:
             for old_hooks, hooks in zip(*map(call_hooks_of, (old_layer, layer)), strict=True):
                 hooks.update({k: h for k, h in old_hooks.items() if k not in self._inherited})
             layer.training = old_layer.training
-            for ref_ in self._layers[path]:
-                object.__setattr__(ref_(), "__class__", type(layer))
-                object.__setattr__(ref_(), "__dict__", vars(layer))
+            for held in [each() for each in self._layers[path]]:
+                if held is not None:
+                    object.__setattr__(held, "__class__", type(layer))
+                    object.__setattr__(held, "__dict__", vars(layer))
         self._take(tracker, model)
         self._inherited = inherited
         return model
 
     def _target(self, name: str, layers: dict[str, nn.Module]) -> Tensor | None:
-        path, _, attribute = name.rpartition(".")
-        found = getattr(layers[path], attribute, None) if path in layers else self._tensors[name]()
-        return found if isinstance(found, Tensor) else None
+        path, attribute = self._places[name]
+        if (layer := layers.get(path)) is None:
+            return self._tensors[name]()
+        found: Tensor | None = parameters_of(layer).get(attribute)
+        return buffers_of(layer).get(attribute) if found is None else found
 
     def _copy(
-        self,
-        records: Iterable[Record],
-        read: Callable[[Record], Tensor],
-        layers: dict[str, nn.Module],
+        self, records: Sequence[Record], values: Sequence[Tensor], layers: dict[str, nn.Module]
     ) -> list[Tensor]:
-        groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-        for record in records:
-            found = (self._target(name, layers) for name in record.source.names)
-            for target in {id(each): each for each in found if each is not None}.values():
-                value = read(record)
-                if target.shape != value.shape:  # a quantizer resizes its own
-                    target.data = value.to(target, copy=True)
-                kind = target.dtype, target.device, value.dtype, value.device, value.layout
-                targets, values = groups.setdefault(kind, ([], []))
-                targets.append(target)
-                values.append(value)
-        for targets, values in groups.values():
-            foreach_copy_(targets, values)
-        return [target for targets, _ in groups.values() for target in targets]
+        pairs: dict[int, tuple[Tensor, Tensor]] = {}
+        for record, value in zip(records, values, strict=True):
+            for name in record.source.names:
+                if (target := self._target(name, layers)) is not None:
+                    if not record.is_parameter and target.shape != value.shape:
+                        target.data = value.to(target, copy=True)  # a quantizer resizes its own
+                    pairs[id(target)] = target, value
+        targets = [target for target, _ in pairs.values()]
+        copy_all(targets, [value for _, value in pairs.values()])
+        return targets
 
     def is_behind(self, tracker: Tracker) -> bool:
         """Whether the live model has changed in anything but its averaged tensors."""
-        return self._structure != structure_of(tracker) or self._attributes.have_changed(tracker)
+        return self._structure.has_changed(tracker) or self._attributes.have_changed()
 
     @autocast_off()
     def fill(self, tracker: Tracker) -> bool:
         """Bring whatever is left of the model up to date, and return whether anything is."""
-        if not self._alive() and all(ref() is None for ref in self._tensors.values()):
+        layers = self._alive()
+        if not layers and all(ref() is None for ref in self._tensors.values()):
             return False
-        new = self._rebuild(tracker) if self._structure != structure_of(tracker) else None
-        layers, root = self._alive(), self.model()
-        modes = {layer: layer.training for layer in layers.values()}
+        new = None
+        if self._structure.has_changed(tracker):
+            new, layers = self._rebuild(tracker), self._alive()
         # A layer with its own `train` may merge or cache weights there. So the copy is put in the
         # live model's state, taken to train mode for the averages, and brought back.
-        own_modes = root is not None and any(map(has_own_modes, modes))
-        merged = own_modes and any(
-            has_own_modes(m) and not m.training for m in tracker.model.modules()
+        root = self.model() if self._own_modes else None
+        modes = {} if root is None else {layer: layer.training for layer in layers.values()}
+        merged = root is not None and any(
+            has_own_modes(m) and not m.training for m in tracker.inventory.modules
         )
         self._attributes.update(tracker, layers)
         unstored = [record for record in tracker.records if merged or record.rows is None]
-        self._copy(unstored, lambda record: record.source.value(), layers)
-        if root is not None and own_modes:
-            training = root.training
+        self._copy(unstored, [record.source.value() for record in unstored], layers)
+        if root is not None:
             root.train()
-        stored = tracker.stored if tracker.started or not merged else []
-        targets = self._copy(stored, lambda r: tracker.value(r, self.index, cast=False), layers)
+        targets = []
+        if tracker.started or not merged:
+            targets = self._copy(tracker.stored, tracker.values(self.index), layers)
         if not tracker.options.folded:
-            refit_all(list(modes))
-        refresh_all(modes)
-        if root is not None and own_modes:
-            root.train(training)
+            refit_all(layers.values())
+        refresh_all(layers[path] for path in self._hooked if path in layers)
+        if root is not None:
+            root.train(modes[root])
             for layer, mode in modes.items():
                 layer.training = mode
         self._attributes.override(tracker.attributes[self.index], layers)
-        self._watched = [weakref.ref(target) for target in targets]
-        self._written = self._look()
+        self._watch.start(targets)
         del new  # until here it kept alive the parts that nobody holds
         return True
-
-    def _look(self) -> tuple[list[object], Tensor] | None:
-        """The tensors' versions, and a few entries of each: not every write counts as one."""
-        tensors = [t for ref in self._watched if (t := ref()) is not None and t.numel()]
-        tensors = [
-            t for t in tensors if (t.dtype, t.device) == (tensors[0].dtype, tensors[0].device)
-        ]
-        if not tensors or not tensors[0].is_floating_point():
-            return None
-        samples = [t.as_strided((min(_SAMPLE, t.numel()),), (1,)) for t in tensors]
-        return [mark(tensor) for tensor in tensors], torch.cat(samples).nan_to_num()
 
     @autocast_off()
     def was_written(self) -> Verdict | None:
         """Whether someone else has written to the model since it was filled."""
-        before, now = self._written, self._written and self._look()
-        if before is None or now is None or len(before[0]) != len(now[0]):
-            return None
-        if (before[1].dtype, before[1].device) != (now[1].dtype, now[1].device):
-            return None  # it has been cast
-        return Verdict(torch.tensor(True) if before[0] != now[0] else (before[1] != now[1]).any())
+        return self._watch.verdict()
 
-    def forget_writes(self, _: object = None) -> None:
-        self._written = None
+    def forget_writes(self) -> None:
+        self._watch.forget()
 
 
 def fresh_copy(tracker: Tracker, index: int) -> tuple[nn.Module, Copy]:
@@ -224,7 +253,7 @@ class Copies:
             if copy.index == index and model is not None:
                 current = tracker.started and not tracker.options.capturable
                 if not current or (tracker.is_free and copy.is_behind(tracker)):
-                    self.refresh()
+                    self.refresh(followed=True)
                 break
         else:
             if tracker.options.folded:
@@ -250,10 +279,13 @@ class Copies:
         """Let go of each model that has not been asked for since the last call."""
         self._used_before, self._used = self._used, {}
 
-    def refresh(self) -> None:
-        """Fill every model that is still held, and tell of writes that this undoes."""
+    def refresh(self, followed: bool = False) -> None:
+        """Fill every model that is still held, and tell of writes that this undoes.
+
+        If the tracker has just `followed` the live model's structure, that is not done again.
+        """
         tracker = self._tracker
-        if self._copies and tracker.is_free:
+        if self._copies and tracker.is_free and not followed:
             tracker.follow(strict=False)
         if not self._copies or tracker.lost is not None or not tracker.is_free:
             return
