@@ -45,6 +45,8 @@ class Count(TorchDispatchMode):
     def __init__(self, big: int = 2**62) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.big, self.bytes, self.host_reads = big, 0, 0
+        self.dispatched = 0
+        """Every operation, views included: what the host pays for."""
         self.ops: collections.Counter[str] = collections.Counter()
 
     @property
@@ -59,6 +61,7 @@ class Count(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
+        self.dispatched += 1
         if not (func.is_view or name in _FREE or torch.Tag.inplace_view in func.tags):
             self.ops[name] += _launches(name, args)
             self.host_reads += name in _WAITING

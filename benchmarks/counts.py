@@ -61,13 +61,13 @@ def count_step(case: Case, wrap: Wrap, widths: tuple[int, ...] = WIDTHS) -> Coun
     return count
 
 
-def count_eval(wrap: Wrap) -> int:
-    """The kernels of one layer's forward in eval mode, its own product included."""
+def count_eval(wrap: Wrap) -> Count:
+    """The operations of one layer's forward in eval mode, its own product included."""
     layer, x = normalize(nn.Linear(256, 256), wrap).eval(), torch.randn(8, 256)
     for _ in range(2):
         with torch.no_grad(), Count() as count:
             layer(x)
-    return count.kernels
+    return count
 
 
 def kernels(setup: Setup) -> str:
@@ -76,13 +76,16 @@ def kernels(setup: Setup) -> str:
         plain, theirs, ours = (count_step(case, w, setup.pick(WIDTHS, (4, 5))) for w in wraps)
         added = [count.kernels - plain.kernels for count in (theirs, ours)]
         traffic = (ours.bytes - plain.bytes) / (theirs.bytes - plain.bytes)
-        shares = f"{added[1] / added[0]:.2f}", f"{traffic:.2f}"
+        every = [count.dispatched - plain.dispatched for count in (theirs, ours)]
+        shares = f"{added[1] / added[0]:.2f}", *every, f"{traffic:.2f}"
         rows.append([name, plain.kernels, *added, *shares, ours.host_reads])
     bare, *normed = map(count_eval, wraps)
-    share = f"{(normed[1] - bare) / (normed[0] - bare):.2f}"
-    rows.append(["One Linear, eval forward", bare, *(n - bare for n in normed), share, "", ""])
+    added = [count.kernels - bare.kernels for count in normed]
+    every = [count.dispatched - bare.dispatched for count in normed]
+    share = f"{added[1] / added[0]:.2f}"
+    rows.append(["One Linear, eval forward", bare.kernels, *added, share, *every, "", ""])
     headings = ["Layers", "Plain kernels", "+ torch's", "+ ours", "Kernels, ours / torch's"]
-    headings += ["Bytes, ours / torch's", "Our host reads"]
+    headings += ["With views, + torch's", "+ ours", "Bytes, ours / torch's", "Our host reads"]
     return table("Kernels and memory traffic (counts)", headings, rows)
 
 

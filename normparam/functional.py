@@ -94,7 +94,5 @@ def advance_buffers(
             note_advanced(model.get_submodule(path))
     keys = [f"{path}.{field}" for path in jobs for field in State._fields]
     # Cloned, because a group's results are views of one tensor.
-    fresh = [
-        tensor.clone() for state in next_states([*jobs.values()], "other") for tensor in state
-    ]
+    fresh = [tensor.clone() for state in next_states([*jobs.values()], "other") for tensor in state]
     return {**buffers, **dict(zip(keys, fresh, strict=True))}

@@ -11,26 +11,30 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.modules import children_of, has_hooks
+from normparam._torch.modules import attribute_of, children_of, has_hooks
 
 
 def lists_of(layer: nn.Module) -> dict[str, ParametrizationList]:
     """The layer's lists, by tensor name."""
     table = children_of(layer).get("parametrizations")
-    return children_of(table) if isinstance(table, nn.ModuleDict) else {}
+    return table._modules if isinstance(table, nn.ModuleDict) else {}  # type: ignore[return-value]
 
 
 def members_of(plist: ParametrizationList) -> list[nn.Module]:
-    return list(children_of(plist).values())
+    return list(plist._modules.values())  # type: ignore[arg-type]
 
 
-def original_names(plist: ParametrizationList) -> list[str]:
-    return ["original"] if plist.is_tensor else [f"original{n}" for n in range(plist.ntensors)]
+def original_of(plist: ParametrizationList) -> Tensor:
+    """The raw tensor of a list that has just one."""
+    original: Tensor = attribute_of(plist, "original")
+    return original
 
 
 def originals_of(plist: ParametrizationList) -> list[Tensor]:
     """The raw tensors that the list starts from."""
-    return [getattr(plist, name) for name in original_names(plist)]
+    if plist.is_tensor:
+        return [original_of(plist)]
+    return [getattr(plist, f"original{n}") for n in range(plist.ntensors)]
 
 
 def lone_member(plist: ParametrizationList) -> Any:

@@ -18,7 +18,7 @@ from normparam._torch.wrappers import is_sharded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PLAIN = (Tensor, nn.Parameter)
+PLAIN = (Tensor, nn.Parameter)
 _transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 # torch 2.9's compiler takes the public `is_exporting()` to be always true. 2.16 has no flag.
@@ -46,7 +46,7 @@ def is_observed() -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether `tensor` is ordinary data, on which operations simply run."""
-    return not is_observed() and type(tensor) in _PLAIN and not _batched(tensor)
+    return not is_observed() and type(tensor) in PLAIN and not _batched(tensor)
 
 
 def is_capturing() -> bool:
@@ -100,6 +100,17 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
     return cast(Callable[..., Tensor], super(torch.autograd.Function, function).apply)  # type: ignore[misc]
 
 
+def is_wanted(ctx: Any, index: int) -> bool:
+    """In a function's backward: whether this pass needs the gradient of that tensor argument.
+
+    `ctx.needs_input_grad` is true for a weight even under `autograd.grad(output, input)`.
+    """
+    try:
+        return bool(torch._C._will_engine_execute_node(ctx.next_functions[index][0]))
+    except RuntimeError:  # torch refuses to say so of a leaf that `autograd.grad` was asked for
+        return True
+
+
 def calls_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether torch has wrapped this `step`. accelerate's and Lightning's wrappers are not."""
     return bool(getattr(type(optimizer).step, "hooked", False))
@@ -135,4 +146,4 @@ def has_values(tensor: Tensor) -> bool:
     """False on the meta device, and where someone has freed the tensor's memory."""
     if tensor.is_meta or not tensor.numel() or tensor.layout is not torch.strided:
         return False
-    return type(tensor) not in _PLAIN or tensor.untyped_storage().nbytes() > 0
+    return type(tensor) not in PLAIN or tensor.untyped_storage().nbytes() > 0

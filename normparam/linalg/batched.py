@@ -5,6 +5,7 @@ All but the products with the weights is done once for a whole group.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -121,7 +122,7 @@ def _step(jobs: Sequence[Job], cause: Cause) -> list[State]:
 def _groups(jobs: Sequence[Job]) -> list[list[int]]:
     """The indices of jobs that can share a step. It depends on shapes and settings alone."""
     forms = [_form(job) if job.weight.numel() <= _STACKED else None for job in jobs]
-    many = {form for form in set(forms) if forms.count(form) >= _MANY}
+    many = {form for form, count in collections.Counter(forms).items() if count >= _MANY}
     groups: list[list[int]] = []
     open_: dict[object, tuple[list[int], int, int]] = {}
     for index, job in enumerate(jobs):
@@ -166,7 +167,7 @@ def next_states(jobs: Sequence[Job], cause: Cause) -> list[State]:
             stepped = _step([_beside_weight(parts[index]) for index in group], cause)
         for index, state in zip(group, stepped, strict=True):
             states[index] = state
-    return [State.joined(own) for own in _by_job(states, jobs)]
+    return states if len(parts) == len(jobs) else list(map(State.joined, _by_job(states, jobs)))
 
 
 def _by_job(parts: list[T], jobs: Sequence[Job]) -> list[list[T]]:

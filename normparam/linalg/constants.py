@@ -52,12 +52,10 @@ def release_constants() -> None:
     _cache.release()
 
 
-def constants(make: F) -> F:
-    """Cache a function that makes a tensor or a tuple of them, except where it would be traced."""
+def eager_constants(make: F) -> F:
+    """Cache a function that makes a tensor or a tuple of them, and is never traced."""
 
     def function(*args: Any) -> Any:
-        if is_observed():
-            return make(*args)
         key = make, args
         value, capturing = _cache.values.get(key), is_capturing()
         if value is None:
@@ -69,5 +67,15 @@ def constants(make: F) -> F:
         if capturing:
             _cache.captured[id(value)] = value
         return value
+
+    return cast(F, functools.wraps(make)(function))
+
+
+def constants(make: F) -> F:
+    """The same for any such function. Where it is traced, it is not cached."""
+    cached = eager_constants(make)
+
+    def function(*args: Any) -> Any:
+        return make(*args) if is_observed() else cached(*args)
 
     return cast(F, functools.wraps(make)(function))

@@ -179,7 +179,7 @@ class NormSpec(NamedTuple):
         moderate: bool = False,
     ) -> Tensor:
         """The normalized weight, in the dtype of `weight`."""
-        if moderate and (state := self._plain(weight, vectors, target, correction)):
+        if moderate and (state := self._written_out(weight, vectors, target, correction)):
             with no_autocast(weight.device):
                 return gradient.normalized(weight, state, self.dim)
         sigma = self.sigma(weight, vectors, moderate)
@@ -189,12 +189,12 @@ class NormSpec(NamedTuple):
         self, weight: Tensor, vectors: Tensor, target: Tensor, correction: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A moderate weight of one block and a factor, whose product is the normalized weight."""
-        if state := self._plain(weight, vectors, target, correction):
+        if state := self._written_out(weight, vectors, target, correction):
             with no_autocast(weight.device):
                 return gradient.factored(weight, state, self.dim)
         return weight, self.factor(weight, self.sigma(weight, vectors, True), target, correction)
 
-    def _plain(
+    def _written_out(
         self,
         weight: Tensor,
         vectors: Tensor | None,
@@ -206,5 +206,5 @@ class NormSpec(NamedTuple):
             return None
         if not (isinstance(target, Tensor) and is_eager(weight) and weight.numel()):
             return None
-        alike = vectors.dtype == target.dtype == correction.dtype == working_dtype(weight.dtype)
-        return (vectors, target, correction) if alike and not target.requires_grad else None
+        state = vectors, target, correction
+        return state if gradient.covers(working_dtype(weight.dtype), state) else None

@@ -153,11 +153,8 @@ class Parametrization(OwnMember):
     def place(self) -> tuple[ParametrizationList, int] | None:
         """This parametrization's list and its index there, while it is in one."""
         plist = None if self._home is None else self._home()
-        if plist is not None:
-            for index, member in enumerate(members_of(plist)):
-                if member is self:
-                    return plist, index
-        return None
+        members = [] if plist is None else members_of(plist)
+        return (plist, members.index(self)) if plist is not None and self in members else None
 
     # The weight
 

@@ -12,17 +12,26 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch import layer_class, rnn
 from normparam._torch.handle import plain
-from normparam._torch.lists import cached, caching, lists_of, lone_member, members_of, originals_of
+from normparam._torch.lists import (
+    cached,
+    caching,
+    lists_of,
+    lone_member,
+    members_of,
+    original_of,
+    originals_of,
+)
 from normparam._torch.modules import (
     CONVS,
     RESET_METHODS,
     TRANSPOSED,
+    attribute_of,
     cast_override,
     convolve,
     convolves_as_stock,
     load_override,
 )
-from normparam._torch.runtime import is_optimizing
+from normparam._torch.runtime import PLAIN, is_optimizing
 from normparam.spectral import geometry
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.forward import scales_input
@@ -34,7 +43,7 @@ from normparam.spectral.raw import reinitialising
 def _evaluate(plist: ParametrizationList) -> Tensor:
     member = lone_member(plist)
     # `torch.fx` hands out proxies for parameters, and records the list as one call.
-    direct = isinstance(member, Parametrization) and isinstance(raw := plist.original, Tensor)
+    direct = isinstance(member, Parametrization) and isinstance(raw := original_of(plist), Tensor)
     value: Tensor = member.forward(raw) if direct and member.bound else plist()
     return value
 
@@ -68,32 +77,36 @@ def _tensor_property(name: str) -> property:
     return property(read, write)
 
 
-def _operands(layer: nn.Module, input: Tensor) -> tuple[Tensor, Tensor] | None:
-    """An input and a weight that give the layer's output, where it need not form its own weight."""
+def _scaling_norm(layer: nn.Module, input: Tensor) -> tuple[Norm, Tensor] | None:
+    """The layer's norm and its raw weight, if it need not form the weight that it applies."""
+    compiling = torch.compiler.is_compiling()
     # An export keeps the weight, for its runtime to fold into a constant.
-    if not is_optimizing() and (torch.compiler.is_compiling() or caching()):
+    if not is_optimizing() if compiling else caching():
         return None
     plist = lists_of(layer)["weight"]
     norm = lone_member(plist)
-    if not (isinstance(norm, Norm) and scales_input(norm.spec, input, plist.original)):
+    if not isinstance(norm, Norm):
         return None
-    if (found := norm.operands(plist.original)) is None:
+    if not scales_input(norm.spec, input, raw := original_of(plist), compiling):
         return None
-    if not torch.compiler.is_compiling():
+    if not compiling:
         norm.follower.used(plist)
-    return input * found[1], found[0]
+    return norm, raw
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    input, weight = _operands(self, input) or (input, _applied(self, "weight"))
-    return nn.functional.linear(input, weight, self.bias)
+    found, bias = _scaling_norm(self, input), attribute_of(self, "bias")
+    usual = bias is None or (type(bias) in PLAIN and bias.dtype is input.dtype)
+    if found and usual and (output := found[0].linear(input, found[1], bias)) is not None:
+        return output
+    return nn.functional.linear(input, _applied(self, "weight"), bias)
 
 
 def _conv_forward(self: Any, input: Tensor) -> Tensor:
-    operands = _operands(self, input)
-    if operands is None:
-        geometry.check_call(self, input, None)
-    return convolve(self, *(operands or (input, _applied(self, "weight"))))
+    if (found := _scaling_norm(self, input)) and (operands := found[0].operands(found[1])):
+        return convolve(self, input * operands[1], operands[0])
+    geometry.check_call(self, input, None)
+    return convolve(self, input, _applied(self, "weight"))
 
 
 def _transposed_forward(base: type[nn.Module]) -> Callable[..., Any]:

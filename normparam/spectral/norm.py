@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from normparam._checks import check_count, check_flag, check_positive
 from normparam._torch.buffers import steady
@@ -19,7 +20,7 @@ from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.checkpoints import native
 from normparam.checkpoints.reading import from_vectors, warn_if_far
-from normparam.linalg import restating
+from normparam.linalg import gradient, restating
 from normparam.linalg.batched import Job, gaps, step_in_place
 from normparam.linalg.estimate import Sigma
 from normparam.linalg.matrix import real_dtype, working_dtype
@@ -120,19 +121,19 @@ class Norm(Parametrization):
         own = buffers_of(self)
         return State(own["vectors"], own["fingerprint"], own["correction"])
 
-    def _read(self, weight: Tensor) -> list[Any]:
+    def _read(self, weight: Tensor) -> tuple[Any, Any, Any]:
         """The vectors, target and correction, beside `weight`."""
         own = buffers_of(self)
         target = whole(self.target) if self.learnable else own["target"]
-        found = [own.get("vectors"), target, own.get("correction")]
-        if torch.compiler.is_compiling() or target.device != weight.device:
-            return [None if each is None else steady(each).to(weight.device) for each in found]
-        return found
+        found: Any = own.get("vectors"), target, own.get("correction")
+        if is_compiling() or target.device != weight.device:
+            found = tuple(None if t is None else steady(t).to(weight.device) for t in found)
+        return found  # type: ignore[no-any-return]
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.stage == "unbound":
             return self._forward_unbound(weight)
-        if self.stage != "ready" and not torch.compiler.is_compiling():
+        if self.stage != "ready" and not is_compiling():
             self._get_ready(weight)
         if is_sharded(weight):
             return sharded_like(Norm.forward(self, whole(weight)), weight)
@@ -145,7 +146,7 @@ class Norm(Parametrization):
                 'A learnable or "current" target is set when the parametrization is '
                 "registered. Pass it to register_parametrization directly."
             )
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             self.follower.runs_unbound(
                 self, "it keeps no state and solves from scratch on each call"
             )
@@ -158,11 +159,22 @@ class Norm(Parametrization):
         elif is_eager(weight) and not weight.is_meta:
             self.follower.needs_state(self)
 
+    def _is_stock(self) -> bool:
+        return self.stage == "ready" and self.moderate and type(self).forward is Norm.forward
+
     def operands(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
         """A weight and a factor whose product is `self(weight)`, if it has that form."""
-        if self.stage != "ready" or not self.moderate or type(self).forward is not Norm.forward:
+        return self.spec.operands(weight, *self._read(weight)) if self._is_stock() else None
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """A Linear layer's output where `scales_input` holds, if `self(weight)` has that form."""
+        if not self._is_stock():
             return None
-        return self.spec.operands(weight, *self._read(weight))
+        spec, stored = self.spec, self._read(weight)
+        if not (spec.dim or spec.clip or is_compiling()) and gradient.covers(weight.dtype, stored):
+            return gradient.linear(input, weight, bias, stored)
+        weight, factor = spec.operands(weight, *stored)
+        return nn.functional.linear(input * factor, weight, bias)
 
     def sigma(self, weight: Tensor) -> Sigma:
         """The estimate or the bound, for a detached and possibly sharded `weight`."""
@@ -266,9 +278,10 @@ class Norm(Parametrization):
         for norm in norms:
             if norm.stage == "empty":
                 norm.finish_load()
-            weight = norm.current_input() if norm.tracks else None
-            if weight is None:
-                if norm.tracks and norm.stage == "ready" and norm.place():
+            if not norm.tracks:
+                continue
+            if (weight := norm.current_input()) is None:
+                if norm.stage == "ready" and norm.place():
                     norm.stage = "due"
             elif not weight.is_meta and weight.numel():
                 jobs[norm] = norm.job(weight)
@@ -283,7 +296,8 @@ class Norm(Parametrization):
         jobs = list(Norm.jobs(norms).values())
         if iterations > 1:
             jobs = [job._replace(iterations=max(job.iterations, iterations)) for job in jobs]
-        step_in_place(jobs, cause)
+        if jobs:
+            step_in_place(jobs, cause)
 
     def converge(self, weight: Tensor, anew: bool = False, divisor: float = 1.0) -> None:
         """Fit the state to `weight`.

@@ -299,6 +299,28 @@ def test_an_optimizer_that_has_hooks():
     assert not hooks.has_step_hooks(object.__new__(torch.optim.SGD))
 
 
+@pins("_will_engine_execute_node")
+def test_a_backward_pass_says_which_gradients_it_needs():
+    seen = []
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return a * b
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(runtime.is_wanted(ctx, 1))
+            return grad, grad
+
+    a, b = (torch.ones(1, requires_grad=True) for _ in "ab")
+    for inputs in ([a], [b], [a, b]):
+        torch.autograd.grad(Product.apply(a, b), inputs)
+        Product.apply(a, b).backward(inputs=inputs)
+    Product.apply(a, b).backward()
+    assert seen == [False, False, True, True, True, True, True]
+
+
 @pins("_schema")
 def test_an_exported_operation_has_a_name_and_named_arguments():
     (node,) = graphs.trace(nn.LeakyReLU(0.5), torch.ones(2))[3]

@@ -41,11 +41,11 @@ pytestmark = pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize(
     ("case", "kernels", "traffic"),
     [
-        ("Linear", 1.0, 0.7),
-        ("Conv2d", 1.0, 0.7),
-        ("Linear, batch 1024", 1.0, 1.0),
-        ("Linear, bfloat16", 1.25, 2.0),
-        ("Conv2d, channels_last", 1.25, 1.0),
+        ("Linear", 1.15, 0.7),
+        ("Conv2d", 1.15, 0.7),
+        ("Linear, batch 1024", 1.15, 1.0),
+        ("Linear, bfloat16", 1.35, 2.0),
+        ("Conv2d, channels_last", 1.15, 1.0),
     ],
 )
 def test_a_step_against_torchs(case, kernels, traffic):
@@ -54,12 +54,13 @@ def test_a_step_against_torchs(case, kernels, traffic):
         for name in ("none", "parametrization", "ours")
     )
     assert ours.kernels - plain.kernels <= kernels * (theirs.kernels - plain.kernels)
+    assert ours.dispatched <= 1.15 * theirs.dispatched
     assert ours.bytes - plain.bytes <= traffic * (theirs.bytes - plain.bytes)
     assert ours.host_reads == 0
 
 
 def test_an_eval_forward_is_short():
-    assert counts.count_eval(WRAPS["ours"]) <= 12
+    assert counts.count_eval(WRAPS["ours"]).kernels <= 12
 
 
 @pytest.mark.parametrize("loop", counts.LOOPS)

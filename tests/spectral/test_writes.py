@@ -372,7 +372,9 @@ def test_a_custom_function_passes_the_gradient_on(inside):
 
 def test_a_compiled_function_takes_the_weight_whole_and_its_writes_still_count():
     layer, x = normed(nn.Linear(5, 5)), torch.randn(3, 5)
-    product = torch.compile(lambda w: (x @ w.T).sum() / w.size(0), backend="aot_eager", fullgraph=True)
+    product = torch.compile(
+        lambda w: (x @ w.T).sum() / w.size(0), backend="aot_eager", fullgraph=True
+    )
     for _ in range(2):
         found = torch.autograd.grad(product(layer.weight), raw(layer))
     expected = torch.autograd.grad((x @ by_svd(raw(layer)).T).sum() / 5, raw(layer))

@@ -10,7 +10,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.frames import is_in_forward, is_list_running
 from normparam._torch.lists import lists_of
-from normparam.spectral.base import Parametrization, ours_in
+from normparam._torch.modules import children_of
+from normparam.spectral.base import Parametrization
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync import (
     gradients,
@@ -66,7 +67,7 @@ class Follower:
         ties.refit_users(plist)
 
     def used(self, plist: ParametrizationList) -> None:
-        for member in ours_in(plist):
+        for member in children_of(plist).values():
             if record := registry.records.get(member):
                 untrained.note_use(record, plist)
                 if record.unwatched:
