@@ -143,7 +143,7 @@ class _Linear(torch.autograd.Function):
             to_input = scaled.mm(weight) if len(shape) == 2 else scaled.mm(weight).reshape(shape)
         if wants_weight:
             product = functional.linear(input, weight) if again else product
-            inner = scaled.flatten().dot(product.flatten())  # factor * <G, W>
+            inner = scaled.reshape(-1).dot(product.reshape(-1))  # factor * <G, W>
             floored, column, row = _radial(inner, found, rows <= columns)
             # The outer product is one more sample in the batch.
             to_weight = torch.cat([scaled, column]).t().mm(torch.cat([input, row]))
@@ -171,7 +171,7 @@ def covers(dtype: torch.dtype, state: Stored) -> bool:
 
 
 def _is_permutable(weight: Tensor, dim: int) -> bool:
-    """Whether it is channels-last, with its vectors on the rows: the columns' order is then free."""
+    """Whether it is channels-last with its vectors on the rows, so the columns' order is free."""
     if dim or weight.ndim < 4 or weight.stride(1) != 1 or weight.is_contiguous():
         return False
     return len(weight) ** 2 <= weight.numel() and weight.movedim(1, -1).is_contiguous()

@@ -15,7 +15,7 @@ KEY = "parametrizations.weight.original"
 
 
 def plain_weight(layer, weight):
-    """Over the longer of its image of the leading vector, and its root-mean-square singular value."""
+    """Over the length of the leading vector's image, or the root-mean-square singular value."""
     matrix, vector = weight.flatten(1), link(layer).vectors[0]
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     along, floor = (vector / vector.norm() @ matrix).norm(), matrix.norm() / math.sqrt(len(matrix))
@@ -50,7 +50,7 @@ def case(request):
     """A layer whose state is a little stale; or so stale that the floor decides."""
     name, floor = request.param
     layer, x = CASES[name]()
-    normed(layer.double(), target=1.5)
+    normed(layer.double(), target=1.5, auto_advance=False)
     raw(layer).data += 0.02 * torch.randn_like(raw(layer))
     if floor:
         left, _, right = torch.linalg.svd(raw(layer).detach().flatten(1), full_matrices=False)
@@ -102,7 +102,7 @@ def test_forward_mode_and_vmap(case):
         found = forward_ad.unpack_dual(ours(*map(forward_ad.make_dual, point, tangent)))
         torch.testing.assert_close(tuple(found), expected)
         found = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, tangent[1]))).tangent
-        torch.testing.assert_close(found, jvp(lambda x: plain(layer, x), point[1:], tangent[1:])[1])
+    torch.testing.assert_close(found, jvp(lambda x: plain(layer, x), point[1:], tangent[1:])[1])
     many = [
         torch.stack([each, each + change / 9]) for each, change in zip(point, tangent, strict=True)
     ]

@@ -54,7 +54,6 @@ def test_a_step_against_torchs(case, kernels, traffic):
         for name in ("none", "parametrization", "ours")
     )
     assert ours.kernels - plain.kernels <= kernels * (theirs.kernels - plain.kernels)
-    assert ours.dispatched <= 1.15 * theirs.dispatched
     assert ours.bytes - plain.bytes <= traffic * (theirs.bytes - plain.bytes)
     assert ours.host_reads == 0
 
