@@ -432,3 +432,10 @@ def test_a_weight_goes_wherever_a_tensor_does():
     weight.grad = None
     total.backward()
     assert_same(weight.grad, 2 * weight)
+
+
+def test_an_edit_that_is_made_on_a_copy_and_assigned_is_told():
+    layer = normed(nn.Linear(30, 30))
+    with pytest.warns(UserWarning, match="normalized again.*fold first"):
+        layer.weight.data = layer.weight.data.clone() + 0.05
+    assert sigma(layer.weight) == pytest.approx(1, abs=1e-3)

@@ -87,6 +87,23 @@ def _changes_nothing(write: Write) -> bool:
     return isinstance(source, Tensor) and source.is_set_to(place)
 
 
+def _tell_if_undone(
+    plist: ParametrizationList, before: Tensor, after: Tensor, slack: float, least: float
+) -> None:
+    """Warn if `after` is at `least` so like `before`, and the layer applies something else."""
+    old, written, now = (on_host(t).flatten() for t in (before, after, evaluate(plist)))
+    error, eps = float((now - written).norm() / written.norm()), torch.finfo(before.dtype).eps
+    # New values, or the old ones times a number, are an initialisation and not an edit.
+    likeness = float(written.vdot(old).abs() / (written.norm() * old.norm()))
+    if least < likeness < 1 - eps**2 and error > max(slack, eps):
+        _tell(
+            plist,
+            f"was edited in place and then normalized again, which changed it by {error:.2%}. To "
+            "keep an edit exactly, as when merging an adapter, fold first: "
+            "model = normparam.fold(model).",
+        )
+
+
 class _Value:
     """One value of a computed weight, in a user's hands."""
 
@@ -137,11 +154,15 @@ class _Value:
             when = "in a forward pass" if in_forward else when
             _tell(plist, f"is computed, so a write {when} does not reach the layer. {_FIX}")
             return write.run(write.target)
-        keeping = [member for member in ours_in(plist) if member.keeps_norm()]
+        before, keeping = (
+            self.memory.clone(),
+            [member for member in ours_in(plist) if member.keeps_norm()],
+        )
         reads_itself = any(
             isinstance(each.listener, _Value) and each.listener.plist() is plist and each.ndim
             for each in write.handles()
         )
+        is_first = self._raw is None
         simple = not reads_itself and write.target.dtype == self.memory.dtype
         with torch.no_grad():
             if simple and _is_fill(write):
@@ -149,12 +170,16 @@ class _Value:
             elif simple and _is_scaling(write):
                 result = self._scale(plist, write)
             else:
-                result = self._edit(plist, write, bool(keeping))
+                result = self._edit(plist, write, before, bool(keeping))
         with unwrapped(plist) as raw:
             self._raw = raw.clone()
         for member in keeping:
             member.restart()
         ties.refit_users(plist)
+        is_whole_copy = write.name == "copy_" and write.target.numel() == before.numel() > 0
+        if is_whole_copy and is_first and simple and not keeping:
+            # Another network's weight, as copied to a target, is a little off its norm anyway.
+            _tell_if_undone(plist, before, self.memory, 2e-3, 4 / before.numel() ** 0.5)
         if record := record_of(plist):
             record.unwatched = None
         forget_cached()
@@ -177,26 +202,15 @@ class _Value:
             raw.copy_(values)
         return write.run(write.target)
 
-    def _edit(self, plist: ParametrizationList, write: Write, keeping: bool) -> Any:
-        before = self.memory.clone()
+    def _edit(self, plist: ParametrizationList, write: Write, before: Tensor, keeping: bool) -> Any:
         result = write.run(write.target)
         if self._raw is not None and torch.allclose(before, self._raw, 1e-2, 0, equal_nan=True):
             with unwrapped(plist) as raw:  # it has been filled, and holds the raw weight
                 raw.copy_(self.memory)
             return result
         plist.right_inverse(self.memory)
-        old, written, now = (on_host(t).flatten() for t in (before, self.memory, evaluate(plist)))
-        error, eps = float((now - written).norm() / written.norm()), torch.finfo(before.dtype).eps
-        # New values, or the old ones times a number, are an initialisation and not an edit.
-        likeness = float(written.vdot(old).abs() / (written.norm() * old.norm()))
-        edited = min(0.5, 4 / old.numel() ** 0.5) < likeness < 1 - eps**2
-        if edited and not keeping and error > max(1e-5, eps):
-            _tell(
-                plist,
-                f"was edited in place and then normalized again, which changed it by "
-                f"{error:.2%}. To keep an edit exactly, as when merging an adapter, fold "
-                "first: model = normparam.fold(model).",
-            )
+        if not keeping:
+            _tell_if_undone(plist, before, self.memory, 1e-5, min(0.5, 4 / before.numel() ** 0.5))
         return result
 
 
