@@ -82,9 +82,14 @@ def _activated(shape: Ellipsoid) -> Ellipsoid | None:
     return Ellipsoid(root * _ROUNDING, (top / room).sqrt().expand_as(axes) * _ROUNDING)
 
 
+def _first(value: Any) -> Any:
+    """A batch norm gives its statistics too."""
+    return value[0] if isinstance(value, tuple) else value
+
+
 def shape_after(name: str, call: Call) -> Ellipsoid | None:
     """The ellipsoid of the call's result, if one is known. The call's own rule has accepted it."""
-    args, result = call.args, call.result
+    args, result = call.args, _first(call.result)
     varying = [key for key, value in args.items() if isinstance(value, Varying)]
     if len(varying) != 1 or not isinstance(result, Tensor) or not result.ndim * result.numel():
         return None
@@ -94,8 +99,11 @@ def shape_after(name: str, call: Call) -> Ellipsoid | None:
         known = source.shape
         return _whole(matrix * source.bound) if known is None else _mapped(matrix, known)
     shape: Ellipsoid | None = source.shape
-    if shape is None or (result.numel(), result.shape[-1]) != (source.value.numel(), len(shape[0])):
+    before = _first(source.value)
+    if shape is None or (result.numel(), result.shape[-1]) != (before.numel(), len(shape[0])):
         return None
+    if name == "getitem" and result is before:
+        return shape
     if name in _KEEP_ROWS or (name in ("add", "sub") and varying == ["self"]):
         return shape
     if "batch_norm" in name and result.ndim == 2:
