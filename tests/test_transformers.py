@@ -1,4 +1,5 @@
 import copy
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -251,12 +252,17 @@ def sharding(kind):
     return mock.patch.object(transformers.trainer, "Accelerator", build)
 
 
+_PRIORITIES = itertools.count()
+
+
 def on_two_ranks(rank, folder, fsdp):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     # transformers 4.57 loads its optimizer onto "cpu:0", which torch cannot restore to.
     torch.serialization.register_package(
-        9, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
+        -next(_PRIORITIES),
+        lambda _: None,
+        lambda storage, place: storage if place.startswith("cpu:") else None,
     )
     runs = []
     for resume in (None, str(folder / "checkpoint-4")):

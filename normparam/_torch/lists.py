@@ -21,7 +21,7 @@ def lists_of(layer: nn.Module) -> dict[str, ParametrizationList]:
 
 
 def members_of(plist: ParametrizationList) -> list[nn.Module]:
-    return list(plist._modules.values())  # type: ignore[arg-type]
+    return list(plist._modules.values())
 
 
 def original_of(plist: ParametrizationList) -> Tensor:

@@ -27,18 +27,17 @@ def layers_of(
 ) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules` without wrappers and, unless `insides` are wanted, parametrizations."""
     seen: set[nn.Module] = set()
-
-    def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    waiting = [("", model)]  # a recursive closure would keep the model until the collector ran
+    while waiting:
+        path, module = waiting.pop()
         module = unwrap(module)
         if repeats or module not in seen:
             seen.add(module)
             yield path, module
-            for name, child in children_of(module).items():
+            for name, child in reversed(list(children_of(module).items())):
                 hidden = not insides and name == "parametrizations" and lists_of(module)
                 if child is not None and not hidden:
-                    yield from walk(join(path, name), child)
-
-    return walk("", model)
+                    waiting.append((join(path, name), child))
 
 
 class Resolved(NamedTuple):

@@ -314,13 +314,13 @@ def test_another_optimizers_arguments_are_left_alone():
 
 def test_a_dropped_model_is_freed_without_the_collector():
     train(mlp(), 1)  # the first optimizer imports the compiler, and that import keeps its frames
-    model = mlp()
-    optimizer = train(model, 2)
-    by_hand(model, 2)
-    model(batch(0)[0])
-    refs = [weakref.ref(thing) for thing in (*model.modules(), raw(model[0]), optimizer)]
     gc.disable()
     try:
+        model = mlp()
+        optimizer = train(model, 2)
+        by_hand(model, 2)
+        model(batch(0)[0])
+        refs = [weakref.ref(thing) for thing in (*model.modules(), raw(model[0]), optimizer)]
         del model, optimizer
         assert [ref() for ref in refs] == [None] * len(refs)
     finally:

@@ -22,14 +22,14 @@ class Structure:
     """The live model's classes, hooks and settings, a change in which needs a new copy."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._generation, self._modules = tracker.generation, tracker.inventory.modules
-        self._hooks = [table for module in self._modules for table in call_hooks_of(module)]
-        self._ours = [module for module in self._modules if isinstance(module, Parametrization)]
+        self._generation, self._parts = tracker.generation, tracker.inventory.modules
+        self._hooks = [table for module in self._parts for table in call_hooks_of(module)]
+        self._ours = [module for module in self._parts if isinstance(module, Parametrization)]
         self._seen = self._look()
 
     def _look(self) -> tuple[list[Any], ...]:
         keys = list(itertools.chain.from_iterable(filter(None, self._hooks)))
-        return list(map(type, self._modules)), keys, [each.stored_action() for each in self._ours]
+        return list(map(type, self._parts)), keys, [each.stored_action() for each in self._ours]
 
     def has_changed(self, tracker: Tracker) -> bool:
         return self._generation != tracker.generation or self._look() != self._seen
