@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 import numbers
 
+from normparam._messages import Argument, Message
+
+
+def not_allowed(name: str, value: object, instead: str) -> ValueError:
+    return ValueError(Message(Argument(name, value), f" is not allowed. Pass {instead}."))
+
 
 def check_count(name: str, value: int, least: int = 1) -> int:
     """A whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name}={value!r} is not allowed. Pass an integer of {least} or more.")
+        raise not_allowed(name, value, f"an integer of {least} or more")
     return int(value)
 
 
@@ -20,7 +26,7 @@ def check_positive(name: str, value: object, also: str = "") -> float:
     else:
         number = float(value)
     if not 0 < number < math.inf:
-        raise ValueError(f"{name}={value!r} is not allowed. Pass a positive, finite number{also}.")
+        raise not_allowed(name, value, f"a positive, finite number{also}")
     return number
 
 

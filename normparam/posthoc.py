@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from normparam.averaging.io.posthoc import reconstruct
 from normparam.averaging.io.snapshots import write_snapshots
 from normparam.averaging.model_average import ModelAverage, tracker_of
+from normparam.checkpoints.disk.posthoc import reconstruct
 
 __all__ = ["reconstruct", "save_snapshot"]
 

@@ -19,5 +19,12 @@ def refused(*arguments):
     return line
 
 
+def warned(*arguments):
+    result = CliRunner().invoke(command, [str(a) for a in arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    (line,) = result.stderr.splitlines()
+    return line
+
+
 def written(name="out.pt"):
     return torch.load(name, weights_only=True)

@@ -159,6 +159,7 @@ def cast_override(base: type[nn.Module], after: Callable[[Any], None]) -> dict[s
 
 
 EXTRA_STATE_KEY = "_extra_state"
+PICKLED_TABLES = ("_parameters", "_modules")  # in the state of a pickled module
 PARAMETERS_FIELD = "_parameters"
 RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
 

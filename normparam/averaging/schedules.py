@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from normparam._checks import check_positive
+from normparam.linalg.profiles import exponent
 
 Schedule = Callable[[int], float]
 
@@ -123,20 +124,6 @@ def bias_corrected(beta: float) -> Schedule:
     """An exponential average that gives the initial weights no share, as in optax."""
     beta = check_beta(beta)
     return equal() if beta == 1 else BiasCorrected(beta)
-
-
-def exponent(width: float) -> float:
-    """The gamma whose profile `t ** gamma` has standard deviation `width` on [0, 1]."""
-    if check_positive("width", width) > math.sqrt(1 / 12):
-        raise ValueError(
-            f"width={width!r} is wider than an equal average. Pass at most 0.288, such as 0.05."
-        )
-    low, high = 0.0, 1 / width
-    for _ in range(100):
-        gamma = (low + high) / 2
-        too_wide = (gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3)) > width**2
-        low, high = (gamma, high) if too_wide else (low, gamma)
-    return low
 
 
 def power_function(width: float) -> Schedule:

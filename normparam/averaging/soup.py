@@ -11,6 +11,7 @@ from torch import nn
 from normparam._torch.layer_class import base_class
 from normparam.averaging.core.records import stack_layers
 from normparam.averaging.core.sources import Inventory
+from normparam.checkpoints.lora import is_down
 from normparam.checkpoints.mean import first_difference, shapes_of, shares
 from normparam.linalg.matrix import autocast_off, working_dtype
 from normparam.weights.blending import is_blendable, pruned_mean, role_of
@@ -59,7 +60,7 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
             raise ValueError(
                 f"Model {number} does not match model 0: {difference}. Use one architecture."
             )
-    for name in (name for name in states[0] if "lora_A" in name):
+    for name in filter(is_down, states[0]):
         if not all(
             torch.equal(state[name].to(states[0][name]), states[0][name]) for state in states
         ):

@@ -1,6 +1,7 @@
-"""Other projects' key layouts and our own, on plain dicts."""
+"""Checkpoints without their model: key layouts on plain dicts, and the mean of files on disk."""
 
 from normparam.checkpoints.converting import convert_state_dict, fold_state_dict, to_torch_layout
+from normparam.checkpoints.disk.averaging import average
 from normparam.checkpoints.layouts import detect
 
-__all__ = ["convert_state_dict", "detect", "fold_state_dict", "to_torch_layout"]
+__all__ = ["average", "convert_state_dict", "detect", "fold_state_dict", "to_torch_layout"]

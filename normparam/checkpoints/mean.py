@@ -24,8 +24,10 @@ def shares(weights: Iterable[float] | None, count: int) -> list[float]:
             f"The weights {given} are not allowed. Give finite numbers of 0 or more, not all 0."
         )
     if sum(given) == math.inf:
-        given = [weight / max(given) for weight in given]
-    return [weight / sum(given) for weight in given]
+        largest = max(given)
+        given = [weight / largest for weight in given]
+    total = sum(given)
+    return [weight / total for weight in given]
 
 
 def first_difference(

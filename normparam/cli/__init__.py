@@ -8,7 +8,7 @@ import sys
 
 def main() -> None:
     """Run the command line, or say which extra it needs."""
-    for package in ("click", "huggingface_hub", "rich", "safetensors"):
+    for package in ("click", "rich", "safetensors"):
         if importlib.util.find_spec(package) is None:
             sys.exit(f"The normparam command needs {package}. Install normparam[cli].")
     from normparam.cli.commands import command

@@ -11,11 +11,12 @@ from typing import Any
 import click
 
 import normparam
+from normparam._messages import text_of
 from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.converting import Dims, folded_items
-from normparam.checkpoints.reading import AmbiguousAxisError
-from normparam.cli import averaging, display, files, folders
-from normparam.cli.inputs import Choice, Input
+from normparam.checkpoints.disk import averaging, files, folders, trainer_file
+from normparam.checkpoints.disk.inputs import Choice
+from normparam.cli import display, inspecting
 from normparam.diagnostics import plots
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -28,13 +29,7 @@ def _one_line() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, OSError, ImportError, RuntimeError) as error:
-        message, about = str(error), getattr(error, "about", None)
-        if isinstance(error, AmbiguousAxisError):
-            message = f"{error.cause} Pass --dim '{error.name}=0' or =1; the name may be a glob."
-        named = about is None or message.startswith(f"{about} ")
-        raise click.ClickException(
-            display.printable(message if named else f"{about}: {message}")
-        ) from error
+        raise click.ClickException(display.line(text_of(error))) from error
 
 
 def _parse_dims(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Dims:
@@ -78,11 +73,6 @@ def _file_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def _write(state: dict[str, Any], output: Path) -> None:
-    files.save(state, output)
-    display.say(f"Wrote {len(state)} tensors to {output}")
-
-
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(normparam.__version__)
 def command() -> None:
@@ -99,11 +89,11 @@ def inspect(
     file: Path, as_json: bool, plot: Path | None, dims: Dims, force: bool, **choice: Any
 ) -> None:
     """Show the layout, and each layer's stored estimate beside its true norm."""
-    source = Input(folders.one_model(file), Choice(**choice))
+    source, _ = trainer_file.opened(folders.one_model(file), Choice(**choice))
     if plot is not None:
         files.check_output(plot, source.files, force)
     with files.about(file):
-        facts = display.describe(source.read(), source.name, dims)
+        facts = inspecting.describe(source.read(), source.name, dims)
     if plot is not None:
         ratios = {
             display.printable(row["name"]): row["true_norm"] / row["stored_estimate"]
@@ -117,7 +107,7 @@ def inspect(
     if as_json:
         click.echo(json.dumps(facts, indent=2))
     else:
-        display.show(facts)
+        inspecting.show(facts)
 
 
 @command.command()
@@ -127,53 +117,43 @@ def inspect(
 @_one_line()
 def fold(source: Path, output: Path, dims: Dims, force: bool, **choice: Any) -> None:
     """Write plain weights: the ones that the saved layers applied."""
-    model = Input(folders.one_model(source), Choice(**choice))
+    model, _ = trainer_file.opened(folders.one_model(source), Choice(**choice))
     files.check_output(output, model.files, force)
     with files.about(source):
         folded = dict(folded_items(model.read(), None, dims))
-    _write(folded, output)
-    display.say(*model.note())
+    files.save(folded, output)
+    display.say(f"Wrote {len(folded)} tensors to {output}", *model.note())
 
 
 @command.command()
 @click.argument("inputs", metavar="CHECKPOINTS...", type=_PATH, nargs=-1, required=True)
 @click.option("-o", "--output", type=_PATH, required=True, help="The file or folder to write.")
-@click.option("--last", type=_COUNT, metavar="N", help="Take only the N with the highest steps.")
+@click.option("--last", type=_COUNT, metavar="N", help="Take only the N newest.")
 @click.option("--weights", callback=_parse_weights, metavar="W1,W2,...", help="One for each.")
-@click.option("--ema", type=float, metavar="BETA", help="A moving average, in the order of steps.")
+@click.option(
+    "--ema", type=float, metavar="BETA", help="A moving average, with BETA for each checkpoint."
+)
 @click.option("--rank", type=_COUNT, metavar="R", help="For LoRA: the nearest adapter of rank R.")
+@click.option(
+    "--skip",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave these tensors out of the mean, and keep the newest input's. Repeat it for more.",
+)
+@click.option(
+    "--keep-container",
+    is_flag=True,
+    help="Write the newest input with its weights replaced, so that its own loader opens it.",
+)
 @click.option("--width", type=float, help="Post-hoc EMA of this width, from one snapshot folder.")
 @click.option("--step", type=int, help="With --width: the step to end at. The last by default.")
 @click.option("--allow-missing", is_flag=True, help="With --width: allow deleted snapshots.")
 @_file_options
 @_one_line()
-def average(
-    inputs: Sequence[Path],
-    output: Path,
-    last: int | None,
-    weights: list[float] | None,
-    ema: float | None,
-    rank: int | None,
-    width: float | None,
-    step: int | None,
-    allow_missing: bool,
-    dims: Dims,
-    force: bool,
-    **choice: Any,
-) -> None:
+def average(inputs: Sequence[Path], output: Path, **options: Any) -> None:
     """Write the mean of files, of checkpoint folders, or of the checkpoints in a run's folder."""
-    if width is None:
-        if step is not None or allow_missing:
-            raise ValueError("--step and --allow-missing need --width, such as 0.08.")
-        mix = averaging.choose(inputs, last, weights, ema)
-        return averaging.write(mix, inputs, output, Choice(**choice), dims, rank, force)
-    if inputs[1:] or last or weights or ema is not None or rank or dims or any(choice.values()):
-        raise ValueError(
-            "--width takes one snapshot folder. Leave out other files and their options."
-        )
-    folder = inputs[0]
-    files.check_output(output, folder.glob("*.safetensors"), force)
-    if output.suffix == ".safetensors" and folder.is_dir() and output.parent.samefile(folder):
-        raise ValueError(f"{output} would be mistaken for a snapshot. Write it to another folder.")
-    state = normparam.posthoc.reconstruct(folder, width, step=step, allow_missing=allow_missing)
-    return _write(state, output)
+    with contextlib.closing(display.Progress()) as progress:
+        report = averaging.run(inputs, output, averaging.Options(**options), progress)
+    display.say(*report.notes)
+    for warning in report.warnings:
+        click.echo(f"Warning: {display.line(warning)}", err=True)

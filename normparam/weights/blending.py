@@ -21,7 +21,8 @@ def is_blendable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _is_codes(last: str, tensor: Tensor) -> bool:
+def is_codes(last: str, tensor: Tensor) -> bool:
+    """Whether a tensor whose name ends in `last` holds quantized weights."""
     if is_blendable(tensor):
         return tensor.itemsize == 1
     small = tensor.ndim > 1 and tensor.itemsize == 1 and tensor.dtype is not torch.bool
@@ -38,7 +39,7 @@ def role_of(name: str, tensor: Tensor, owner: nn.Module | Mapping[str, Any]) -> 
         indices = owner.get(f"{name[:-1]}h") if last == "s" else None
         exact = isinstance(indices, Tensor) and not is_blendable(indices)
         packed, quantizer = f"{name}.absmax" in owner, False
-    if packed or _is_codes(last, tensor):
+    if packed or is_codes(last, tensor):
         return "codes"
     if not isinstance(tensor, nn.Parameter) and (
         quantizer or ("mask" in last and bool(((tensor == 0) | (tensor == 1)).all()))

@@ -1,17 +1,21 @@
+import functools
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
 import safetensors.torch
 import torch
-from commanding import refused, run
+from commanding import refused, run, warned
 from torch import nn
 from transformers import MixtralConfig, MixtralForCausalLM
 from versions import needs
 
 from normparam import soup
+from normparam.checkpoints.disk.adapter_scales import Settings
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -74,21 +78,87 @@ def test_the_merged_mean_is_the_mean_of_the_merged(settings):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @needs("transformers", "5", "its Mixtral has no stacked experts")
-def test_stacked_experts():
+@pytest.mark.parametrize("experts", [2, 3, 4])
+@pytest.mark.parametrize("linear", [False, True])
+def test_stacked_experts(experts, linear):
     def build():
         torch.manual_seed(0)
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": experts}
         return MixtralForCausalLM(
             MixtralConfig(
                 vocab_size=9, hidden_size=8, intermediate_size=6, num_hidden_layers=1, **heads
             )
         )
 
-    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    targets = {"target_modules": [], "target_parameters": stacks}
     for folder, rank in (("a", 1), ("b", 2)):
-        save(folder, build, r=rank, target_modules=[], target_parameters=targets)
+        save(folder, build, r=rank, **{"target_modules": "all-linear"} if linear else targets)
     run("average", "a", "b", "-o", "out")
     check({"a": 0.5, "b": 0.5}, build)
+
+
+def test_a_pattern_for_each_layer_is_tried_once():
+    layers = [f"layers.{n}.q" for n in range(722)]
+    ranks = {layer: 1 + n % 3 for n, layer in enumerate(layers)}
+    settings = Settings({"r": 9, "lora_alpha": 6, "rank_pattern": {"^layers.1.q": 7} | ranks})
+    tried = mock.Mock(side_effect=re.Pattern.fullmatch)
+    settings._ranks.rules = [
+        (SimpleNamespace(fullmatch=functools.partial(tried, pattern)), None, value)
+        for pattern, _, value in settings._ranks.rules
+    ]
+    expected = [ranks[layer] for layer in layers]
+    assert [settings._scale(f"model.{layer}").rank for layer in layers] == expected
+    assert tried.call_count <= len(layers) + 1
+    assert [settings._scale(name).rank for name in ("layers.1.q", "layers_2_q", "q")] == [7, 3, 9]
+
+
+def test_a_skipped_layer_is_the_newest_adapters():
+    save("a", r=2, target_modules=["q", "v", "embed"])
+    save("b", r=3, lora_alpha=1, target_modules=["q", "v"])
+    run("average", "a", "b", "--skip", "*.v.lora_A.*", "--skip", "*embed*", "-o", "out")
+    first, second, mean = map(merged, ("a", "b", "out"))
+    for name in ("v.weight", "embed.weight"):
+        torch.testing.assert_close(mean[name], second[name])
+    torch.testing.assert_close(mean["q.weight"], (first["q.weight"] + second["q.weight"]) / 2)
+
+
+def test_kohyas_files_across_ranks_and_alphas():
+    def update(state, layer):
+        up, down = (state[f"{layer}.lora_{side}.weight"].double() for side in ("up", "down"))
+        return state[f"{layer}.alpha"].item() / len(down) * up.flatten(1) @ down.flatten(1)
+
+    shapes = {"lora_unet_down_blocks_0_ff_down": ((), ()), "lora_unet_conv": ((3, 3), (1, 1))}
+    states = []
+    for rank, alpha in ((1, 4), (2, 1), (3, 3)):
+        state = {}
+        for layer, (taps, ones) in shapes.items():
+            state[f"{layer}.lora_down.weight"] = torch.randn(rank, 8, *taps).half()
+            state[f"{layer}.lora_up.weight"] = torch.randn(9, rank, *ones).half()
+            state[f"{layer}.alpha"] = torch.tensor(alpha).half()
+        header = {"sshs_model_hash": "0", "ss_network_dim": str(rank), "ss_base_model": "sd"}
+        safetensors.torch.save_file(state, f"style-{rank:06}.safetensors", header)
+        states.append(state)
+    assert "exact, at rank 6" in run("average", ".", "-o", "out.safetensors")
+    mean = safetensors.torch.load_file("out.safetensors")
+    for layer in shapes:
+        expected = sum(update(state, layer).div(3) for state in states)
+        torch.testing.assert_close(update(mean, layer), expected, atol=1e-5, rtol=0)
+    header = safetensors.safe_open("out.safetensors", "pt").metadata()
+    assert header == {"format": "pt", "ss_network_dim": "6", "ss_base_model": "sd"}
+
+
+def test_spellings_that_are_mixed_unknown_or_not_linear():
+    a, b = torch.randn(2, 5), torch.randn(6, 2)
+    for file, names in {"a": ("lora_A", "lora_B"), "b": ("lora_a", "lora_b")}.items():
+        torch.save({f"q.{name}.weight": v for name, v in zip(names, (a, b), strict=True)}, file)
+    assert "to one format" in refused("average", "a", "b", "-o", "out.pt")
+    torch.save(torch.load("b") | {"q.magnitude": torch.ones(6)}, "c")
+    assert "not linear" in refused("average", "c", "c", "-o", "out.pt")
+    torch.save({"q.lora_left": a, "q.lora_right": b, "flora.weight": a}, "d")
+    assert warned("average", "d", "d", "-o", "out.pt").startswith(
+        "Warning: q.lora_left, q.lora_right may"
+    )
 
 
 def test_a_lower_rank_is_the_best_one_and_says_what_it_lost():
@@ -104,16 +174,29 @@ def test_a_lower_rank_is_the_best_one_and_says_what_it_lost():
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
 
 
-@pytest.mark.parametrize("names", [("lora_A", "lora_B"), ("lora_down", "lora_up")])
-def test_lone_files_keep_their_rank(names):
-    down, up = (f"q.{name}.weight" for name in names)
-    a, b = torch.randn(2, 5), torch.randn(6, 2)
+@pytest.mark.parametrize("outputs", [5, 6])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("lora_A.weight", "lora_B.weight"),
+        ("lora_down.weight", "lora_up.weight"),
+        ("lora_a.weight", "lora_b.weight"),
+        ("lora_A", "lora_B"),
+        ("lora_a", "lora_b"),
+    ],
+)
+def test_lone_files_keep_their_rank(names, outputs):
+    def turned(factor):
+        return factor.T.contiguous() if names[0] == "lora_a" else factor  # as mlx stores them
+
+    down, up = (f"q.{name}" for name in names)
+    a, b = torch.randn(2, 5), torch.randn(outputs, 2)
     for file, state in {"a": (a, b), "minus": (-a, -b), "other": (a.flip(1), b.flip(0))}.items():
-        safetensors.torch.save_file(dict(zip((down, up), state, strict=True)), file)
+        safetensors.torch.save_file(dict(zip((down, up), map(turned, state), strict=True)), file)
     run("average", "a", "minus", "-o", "out.safetensors")
     mean = safetensors.torch.load_file("out.safetensors")
-    assert mean[down].shape == a.shape
-    torch.testing.assert_close(mean[up] @ mean[down], b @ a)
+    assert turned(mean[down]).shape == a.shape
+    torch.testing.assert_close(turned(mean[up]) @ turned(mean[down]), b @ a)
     assert "--rank 2 to accept that" in refused("average", "a", "other", "-o", "x")
     assert "keeps its rank" in refused("average", "a", "other", "-o", "x", "--rank", 3)
     assert "Rank 2 loses" in run("average", "a", "other", "-o", "x", "--rank", 2)

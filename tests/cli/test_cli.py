@@ -160,7 +160,7 @@ def test_equal_axes_need_dim():
     layer = nn.utils.spectral_norm(nn.ConvTranspose1d(3, 3, 2))
     layer(torch.ones(1, 3, 4))
     torch.save(nn.Sequential(layer).state_dict(), "in.pt")
-    assert "--dim '0.weight=0' or =1" in refused("fold", "in.pt", "out.pt")
+    assert "--dim 0.weight=0, or 1" in refused("fold", "in.pt", "out.pt")
     run("fold", "in.pt", "out.pt", "--dim", "0.*=1")
     torch.testing.assert_close(written()["0.weight"], layer.weight)
 
@@ -192,7 +192,7 @@ def test_average_names_the_file_that_does_not_fit(tmp_path):
     broken[2].bias.data[0] = torch.nan
     for name, model in (("a.pt", plain_mlp()), ("narrow.pt", plain_mlp(9)), ("nan.pt", broken)):
         torch.save(model.state_dict(), name)
-    assert "narrow.pt does not match the first: its 0.weight" in refused(
+    assert "narrow.pt does not match a.pt: its 0.weight" in refused(
         "average", "a.pt", "narrow.pt", "-o", "o"
     )
     assert "2.bias is not finite in nan.pt" in refused("average", "a.pt", "nan.pt", "-o", "o")

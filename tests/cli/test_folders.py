@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from normparam import SN, ModelAverage, ScaledLR
-from normparam.cli import blending, files
+from normparam.checkpoints.disk import blending, files, writing
 
 pytestmark = pytest.mark.usefixtures("scratch")
 STEPS = (50, 100, 900, 1000)
@@ -106,7 +106,7 @@ def test_no_more_than_a_shard_is_read_or_written_at_once():
         blending.Input, "read", autospec=True, side_effect=blending.Input.read
     )
     with (
-        mock.patch.object(blending, "MAX_SHARD", 2000),
+        mock.patch.object(writing, "MAX_SHARD", 2000),
         mock.patch.object(files, "save", wraps=files.save) as save,
         reading as read,
     ):

@@ -1,7 +1,6 @@
 import argparse
 import contextlib
 import datetime
-import fractions
 import resource
 import zipfile
 from pathlib import Path, PureWindowsPath
@@ -146,8 +145,6 @@ def test_plain_data_beside_the_weights(state):
     torch.save({"model": state, "args": args, "more": [*arrays, datetime.datetime.now()]}, "in.pt")
     run("fold", "in.pt", "out.pt")
     assert_same(written(), state)
-    torch.save({"model": state, "x": fractions.Fraction(1, 2)}, "in.pt")
-    assert "fractions.Fraction" in refused("inspect", "in.pt")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 from commanding import run
 from oracles import plain_mlp, train
@@ -45,33 +46,54 @@ def test_the_folders_of_its_training_scripts():
     check(diffusers.UNet2DModel.from_pretrained("out", subfolder="unet_ema"))
 
 
-@pytest.mark.parametrize("metadata", [False, True])
-def test_its_lora_files(metadata):
-    def base():
-        torch.manual_seed(0)
-        return diffusers.UNet2DConditionModel(attention_head_dim=2, cross_attention_dim=4, **BLOCKS)
+def conditional():
+    torch.manual_seed(0)
+    return diffusers.UNet2DConditionModel(attention_head_dim=2, cross_attention_dim=4, **BLOCKS)
 
-    def fused(folder):
-        model = base()
-        model.load_lora_adapter(
-            folder, prefix="unet", weight_name="pytorch_lora_weights.safetensors"
-        )
-        model.fuse_lora()
-        model.unload_lora()
-        return model.state_dict()
 
+def fused(path, prefix="unet", kohya=False):
+    model, path = conditional(), Path(path)
+    path = path / "pytorch_lora_weights.safetensors" if path.is_dir() else path
+    if kohya:
+        pipeline = diffusers.StableDiffusionPipeline
+        state, alphas = pipeline.lora_state_dict(path.parent, weight_name=path.name)
+        pipeline.load_lora_into_unet(state, alphas, model)
+    else:
+        model.load_lora_adapter(path.parent, prefix=prefix, weight_name=path.name)
+    model.fuse_lora()
+    model.unload_lora()
+    return model.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("output", ["out", "out.safetensors"])
+@pytest.mark.parametrize("kind", ["plain", "metadata", "unprefixed", "training", "kohya"])
+def test_its_lora_files(kind, output):
     for folder, rank in (("a", 1), ("b", 2)):
         config = peft.LoraConfig(r=rank, target_modules=["to_q"], init_lora_weights=False)
-        (model := base(), torch.manual_seed(rank), model.add_adapter(config))
-        diffusers.StableDiffusionPipeline.save_lora_weights(
-            folder,
-            peft.get_peft_model_state_dict(model),
-            unet_lora_adapter_metadata=config.to_dict() if metadata else None,
-        )
-    run("average", "a", "b", "-o", "out")
-    first, second = fused("a"), fused("b")
+        (model := conditional(), torch.manual_seed(rank), model.add_adapter(config))
+        state = peft.get_peft_model_state_dict(model)
+        if kind == "unprefixed":
+            model.save_lora_adapter(folder)
+        elif kind == "kohya":
+            Path(folder).mkdir()
+            state = diffusers.utils.convert_state_dict_to_kohya(
+                {f"unet.{k}": v for k, v in state.items()}
+            )
+            state |= {key: torch.tensor(3.0) for key in state if key.endswith(".alpha")}
+            safetensors.torch.save_file(state, f"{folder}/pytorch_lora_weights.safetensors")
+        else:
+            metadata = config.to_dict() if kind == "metadata" else None
+            diffusers.StableDiffusionPipeline.save_lora_weights(
+                folder, state, unet_lora_adapter_metadata=metadata
+            )
+        if kind == "training":
+            safetensors.torch.save_file(model.state_dict(), f"{folder}/model.safetensors")
+    run("average", "a", "b", "-o", output)
+    options = None if kind == "unprefixed" else "unet", kind == "kohya"
+    first, second, mean = (fused(path, *options) for path in ("a", "b", output))
     assert any(not torch.equal(first[key], second[key]) for key in first)
-    torch.testing.assert_close(fused("out"), {k: (first[k] + second[k]) / 2 for k in first})
+    torch.testing.assert_close(mean, {k: (first[k] + second[k]) / 2 for k in first})
 
 
 def test_an_average_goes_on_from_its_ema_model():

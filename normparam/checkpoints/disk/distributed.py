@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normparam.cli import limits
+from normparam._messages import Argument, Message
+from normparam.checkpoints.disk import limits
 
 METADATA = ".metadata"
 
@@ -26,8 +27,12 @@ class Folder:
     def __init__(self, path: Path, trusted: bool) -> None:
         if not trusted:
             raise ValueError(
-                f"{path} is a distributed checkpoint. Its {METADATA} is an unrestricted pickle, so "
-                "reading it can run any code. If you trust it, pass --trust-dcp."
+                Message(
+                    f"{path} is a distributed checkpoint. Its {METADATA} is an unrestricted "
+                    "pickle, so reading it can run any code. If you trust it, pass ",
+                    Argument("trust_dcp", True),
+                    ".",
+                )
             )
         from torch.distributed import checkpoint  # slow to import
 

@@ -2,58 +2,54 @@
 
 from __future__ import annotations
 
-import argparse
 import collections
 import contextlib
-import datetime
 import json
-import pathlib
 import pickle
 import re
-import types
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from normparam._messages import Argument, Message, listed, text_of
 from normparam.checkpoints.atomic import atomically
-from normparam.cli import limits
+from normparam.checkpoints.disk import limits
+from normparam.checkpoints.disk.stand_ins import PICKLE, StandIns
+from normparam.checkpoints.reading import AmbiguousAxisError
+
+EXPORT = (
+    "Where you trust the file and have its code, export the weights: "
+    'torch.save(model.state_dict(), "weights.pt").'
+)
+PASS_FORCE = Message(" exists. Pass ", Argument("force", True), " to replace it.")
+
+
+def safetensors_library() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        raise ImportError("This needs safetensors. Install normparam[files].") from error
+    return safetensors
 
 
 @contextlib.contextmanager
 def about(path: Path) -> Iterator[None]:
-    """Have an error of the block name the file."""
+    """Have an error of the block name the file, unless it already names one."""
     try:
         yield
-    except Exception as error:
-        vars(error).setdefault("about", path)
+    except AmbiguousAxisError as error:
+        dims = Argument("dims", {error.name: 0})
+        fix = " Pass ", dims, ", or 1 for a transposed one. The name may be a glob."
+        raise ValueError(Message(f"{path}: {error.cause}", *fix)) from error
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        if vars(error).setdefault("about", path) is path and not str(error).startswith(str(path)):
+            error.args = (Message(f"{path}: ", text_of(error)),)
         raise
-
-
-def _inert_types() -> list[Any]:
-    """Plain data that training scripts save beside their weights. None of it runs code."""
-    scalar: Any = numpy.float64(0).__reduce__()[0]
-    array: Any = numpy.zeros(0).__reduce__()[0]
-    dtypes = [type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdFDSUOMm"]
-    renamed = [
-        (scalar, "numpy.core.multiarray.scalar"),
-        (array, "numpy.core.multiarray._reconstruct"),
-        *(
-            (getattr(pathlib, f"Pure{system}Path"), f"{module}.{pure}{system}Path")
-            for module in ("pathlib", "pathlib._local")
-            for pure in ("", "Pure")
-            for system in ("Posix", "Windows")
-        ),
-    ]
-    plain = [argparse.Namespace, types.SimpleNamespace, range, slice, frozenset]
-    times = [datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone]
-    return [*plain, *times, scalar, array, numpy.ndarray, numpy.dtype, *dtypes, *renamed]
 
 
 def _kind(path: Path) -> str:
@@ -89,50 +85,53 @@ def _has_old_mark(path: Path) -> bool:
         return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
 
 
-def _why_unread(path: Path, error: Exception) -> str:
-    export = (
-        "Where you trust the file and have its code, export the weights: "
-        'torch.save(model.state_dict(), "weights.pt").'
-    )
+def _why_unread(path: Path, error: Exception, stand_ins: StandIns) -> str:
     text = str(error) if isinstance(error, pickle.UnpicklingError) else ""
     if "TorchScript" in str(error):
-        return f"{path} holds pickled code (TorchScript), which is not loaded here. {export}"
+        return f"{path} holds pickled code (TorchScript), which is not loaded here. {EXPORT}"
     if "zipfile format" in text and _has_old_mark(path):
         return (
             f"{path} is in the format from before torch 1.6, which torch {torch.__version__} "
             "cannot load safely. Where you trust the file, load it with weights_only=False and "
             "torch.save it again. Or read it under torch 2.13."
         )
-    if refused := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", text):
-        name = refused[1] or refused[2]
-        return f"{path} holds pickled code ({name}), which is not loaded here. {export}"
+    if refused := re.search(r"GLOBAL (\S+)", text):
+        return f"{path} holds pickled code ({refused[1]}), which is not loaded here. {EXPORT}"
     if re.search(r"Unsupported operand (149|140|66|67)\b", text):  # FRAME and its like
         return (
             f"{path} has pickle protocol 3 or later, which torch cannot load safely. Where you "
             "trust the file, load it and torch.save it with the default protocol."
         )
+    if stand_ins.classes and ("but got" in text or isinstance(error, TypeError | AttributeError)):
+        names = listed(stand_ins.classes, 3)
+        return f"{path} holds an object that cannot be read without its code ({names}). {EXPORT}"
     return f"{path} is cut off, damaged or not a torch file. Save or download it again."
 
 
-def _load_torch(path: Path, zipped: bool) -> Any:
+def _load_torch(path: Path, zipped: bool, stand_ins: StandIns) -> Any:
     try:
         unpacked = _unpacked_size(path) if zipped else 0
     except (zipfile.BadZipFile, NotImplementedError) as error:
-        raise ValueError(_why_unread(path, error)) from error
+        raise ValueError(_why_unread(path, error, stand_ins)) from error
     with about(path):
         limits.check_size(unpacked, path.stat().st_size)
-    try:
-        with (
-            warnings.catch_warnings(),
-            torch.serialization.safe_globals(_inert_types()),
-            path.open("rb") as file,
-        ):
-            warnings.simplefilter("ignore")
-            # Mapping needs the name, but torch trusts a name that ends in .safetensors.
-            mapped = zipped and not unpacked and path.suffix != ".safetensors"
-            return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(_why_unread(path, error)) from error
+    # Mapping needs the name, but torch trusts a name that ends in .safetensors.
+    mapped = zipped and not unpacked and path.suffix != ".safetensors"
+    while len(stand_ins.classes) <= limits.MAX_CLASSES:
+        is_first = not stand_ins.classes
+        try:
+            with warnings.catch_warnings(), stand_ins.allowed(), path.open("rb") as file:
+                warnings.simplefilter("ignore")
+                return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
+        except Exception as error:  # a damaged pickle can raise anything
+            if not stand_ins.learn(error):
+                raise ValueError(_why_unread(path, error, stand_ins)) from error
+        if zipped and is_first:  # else each name would cost a load; a load will tell any damage
+            with contextlib.suppress(Exception):
+                stand_ins.add_all(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    raise ValueError(
+        f"{path} holds objects of more than {limits.MAX_CLASSES} classes, the limit. {EXPORT}"
+    )
 
 
 def parse_json(data: bytes, path: Path) -> dict[str, Any]:
@@ -140,23 +139,34 @@ def parse_json(data: bytes, path: Path) -> dict[str, Any]:
         return {**json.loads(data)}
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(
-            f"{path} is not a valid JSON object of under {limits.MAX_JSON // 2**20} MiB. Use the "
-            "file as it was saved."
+            f"{path} is not a valid JSON object. Use the file as it was saved."
         ) from error
 
 
+def _json_bytes(path: Path) -> bytes:
+    if (size := path.stat().st_size) > limits.MAX_JSON:
+        raise ValueError(
+            f"{path} is too large: {size} bytes, and the limit for an index or a config is "
+            f"{limits.MAX_JSON // 2**20} MiB. Save it without indentation, or with fewer keys."
+        )
+    return path.read_bytes()
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return parse_json(file.read(limits.MAX_JSON), path)
+    return parse_json(_json_bytes(path), path)
+
+
+def write_json(value: object, path: Path) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
 
 
 def shard_paths(path: Path) -> dict[Path, list[str]]:
     """The files that an index lists, each with its keys; nothing if `path` is not an index."""
     if _kind(path) != "index":
         return {}
-    shards = collections.defaultdict(list)
+    shards, data = collections.defaultdict(list), _json_bytes(path)
     try:
-        for key, name in read_json(path)["weight_map"].items():
+        for key, name in parse_json(data, path)["weight_map"].items():
             shards[Path(name)].append(key)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
@@ -169,6 +179,7 @@ def shard_paths(path: Path) -> dict[Path, list[str]]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    safetensors = safetensors_library()
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file
@@ -184,13 +195,16 @@ def metadata_of(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def load(path: Path) -> Any:
-    """One file's contents on the CPU, memory-mapped where its format allows."""
+def load(path: Path, stand_ins: StandIns | None = None) -> Any:
+    """One file's contents on the CPU, memory-mapped where its format allows.
+
+    With the `stand_ins` of an earlier load, it is read in one pass.
+    """
     if (kind := _kind(path)) == "safetensors":
         with _opened(path) as file:
             contents = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     else:
-        contents = _load_torch(path, kind == "zip")
+        contents = _load_torch(path, kind == "zip", stand_ins or StandIns())
     with about(path):
         limits.check_contents(contents, path.stat().st_size)
     return contents
@@ -204,7 +218,7 @@ def check_output(output: Path, inputs: Iterable[Path], force: bool) -> None:
         if any(output.samefile(path) for path in inputs if path.exists()):
             raise ValueError(f"{output} is one of the inputs. Choose another name.")
         if not force:
-            raise ValueError(f"{output} exists. Pass --force to replace it.")
+            raise ValueError(Message(str(output), PASS_FORCE))
 
 
 def _unshared(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -221,17 +235,23 @@ def _unshared(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def save(state: Mapping[str, Any], output: Path, header: Mapping[str, str] | None = None) -> None:
+def is_safetensors(output: Path) -> bool:
+    return output.suffix.lower() == ".safetensors"
+
+
+def save(state: Any, output: Path, header: Mapping[str, str] | None = None) -> None:
     """Write safetensors if the name ends that way, else a torch file."""
+    library = safetensors_library() if is_safetensors(output) else None
+    failures = (OSError, RuntimeError, *([library.SafetensorError] if library else []))
     try:
         with atomically(output) as scratch:
-            if output.suffix.lower() == ".safetensors":
+            if library:
                 metadata = {**(header or {}), "format": "pt"}
-                safetensors.torch.save_file(_unshared(state), scratch, metadata)
+                library.torch.save_file(_unshared(state), scratch, metadata)
             else:
                 with scratch.open("wb") as file:
-                    torch.save(dict(state), file)
-    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+                    torch.save(state, file, pickle_module=PICKLE)
+    except failures as error:
         # torch's writer hides the system's error behind an assertion of its own.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise OSError(

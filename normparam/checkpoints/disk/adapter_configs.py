@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from normparam.cli import files
-from normparam.cli.adapters import Config, Configs, pairs_in
-from normparam.cli.inputs import Input
+from normparam.checkpoints.disk import files
+from normparam.checkpoints.disk.adapter_scales import Config
+from normparam.checkpoints.disk.inputs import Input
+from normparam.checkpoints.lora import MERGE_FIRST, Pair
+
+Configs = dict[str, Config]
+"""peft's settings, by the prefix of the keys that they are for."""
 
 CONFIG = "adapter_config.json"
 PEFT = "base_model.model."
@@ -24,14 +28,13 @@ _KEEPS_BASE = ("gaussian", "eva", "orthogonal")
 
 
 def _check(config: Config, where: Path) -> None:
-    fix = "Merge each into its model, and average those."
     kind, start = config.get("peft_type", "LORA"), config.get("init_lora_weights")
     if kind in _PLAIN_KINDS:
         return
     if variant := kind if kind != "LORA" else next(filter(config.get, _VARIANTS), None):
         raise ValueError(
             f"{where} has {variant}. DoRA and its like are not linear in the adapter, so adapters "
-            f"have no exact mean. {fix}"
+            f"have no exact mean. {MERGE_FIRST}"
         )
     if isinstance(start, str) and start.lower() not in _KEEPS_BASE:
         raise ValueError(
@@ -39,8 +42,6 @@ def _check(config: Config, where: Path) -> None:
             "Save it as a plain LoRA, with peft's path_initial_model_for_weight_conversion."
         )
     patterns = [config.get(name) or {} for name in ("rank_pattern", "alpha_pattern")]
-    if config.get("target_parameters") and any(patterns):
-        raise ValueError(f"{where} has patterns for target_parameters, which its keys hide. {fix}")
     try:
         numbers = [config["r"], config["lora_alpha"], *(n for p in patterns for n in p.values())]
         valid = all(type(number) in (int, float) and abs(number) < 1e30 for number in numbers)
@@ -54,27 +55,44 @@ def _check(config: Config, where: Path) -> None:
         )
 
 
-def read(source: Input) -> Configs | None:
-    """The settings that go with these weights; None if their scale is not known."""
-    path = source.path
-    if path.name.startswith("adapter_model") or path.is_dir():
-        where = path.parent / CONFIG
-        if not where.is_file():
-            return None
-        configs = {PEFT: files.read_json(where)}
-    elif path.name.startswith("pytorch_lora_weights"):
-        if any(key.endswith(".alpha") for key in source.like):
-            return None
-        where, configs = path, {}
-        text = files.metadata_of(path).get(METADATA_KEY, "{}")
-        for key, value in files.parse_json(text.encode(), path).items():
-            component, _, name = key.partition(".")
-            configs.setdefault(f"{component}.", {})[name] = value
-    else:
+def in_file(source: Input, pairs: Sequence[Pair]) -> Configs | None:
+    """The settings in the header of one of diffusers' files. Without any, its scale is 1."""
+    header = files.metadata_of(source.path)
+    is_named = source.path.name.startswith("pytorch_lora_weights")
+    if not (is_named or METADATA_KEY in header or any(p.spelling == "lora.down" for p in pairs)):
         return None
+    configs: Configs = {}
+    text = header.get(METADATA_KEY, "{}")
+    for key, value in files.parse_json(text.encode(), source.path).items():
+        component, dot, name = key.rpartition(".")
+        configs.setdefault(component + dot, {})[name] = value
     for config in configs.values():
-        _check(config, where)
+        _check(config, source.path)
     return configs
+
+
+def beside(source: Input) -> Configs | None:
+    """The settings in the config that peft saved next to these weights."""
+    where = source.path.parent / CONFIG
+    is_pefts = source.path.name.startswith("adapter_model") or source.path.is_dir()
+    if not (is_pefts and where.is_file()):
+        return None
+    _check(config := files.read_json(where), where)
+    return {PEFT: config}
+
+
+def check_other_scales(sources: Sequence[Input]) -> None:
+    """Raise if mlx-lm's or torchtune's configs give the adapters different scales."""
+    paths = [path for source in sources if (path := source.path.parent / CONFIG).is_file()]
+    scales = []
+    for config in map(files.read_json, paths):
+        mlx = config.get("lora_parameters")
+        scales.append(mlx.get("scale") if isinstance(mlx, dict) else config.get("lora_alpha"))
+        if scales[-1] != scales[0]:
+            raise ValueError(
+                f"{paths[len(scales) - 1]} gives a scale or alpha of {scales[-1]}, but {paths[0]} "
+                f"gives {scales[0]}. {MERGE_FIRST}"
+            )
 
 
 def _comparable(value: object) -> object:
@@ -100,17 +118,17 @@ def check_alike(sources: Sequence[Input], configs: Sequence[Configs], rescaled: 
                     )
 
 
-def of_mean(sources: Sequence[Input], configs: Sequence[Configs], rank: int) -> Configs:
-    """The settings for factors that all have this `rank`, and a scale of 1."""
-    layers = [{pair.layer for pair in pairs_in(source)} for source in sources]
-    every = sorted(set().union(*layers))
+def of_mean(configs: Configs, own: Collection[str], every: Collection[str], rank: int) -> Configs:
+    """`configs`, which covers the layers `own`, for `every` layer at this `rank` and scale 1."""
     result = {}
-    for prefix, config in configs[-1].items():
+    for prefix, config in configs.items():
         scaling = {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}}
         result[prefix] = config = config | scaling | {"use_rslora": False}
         if isinstance(config.get("init_lora_weights"), str):  # some need data, or an even rank
             config |= {"init_lora_weights": True, "eva_config": None}
-        if len(layers[-1]) < len(every):
-            names = [re.escape(n.removeprefix(prefix)) for n in every if n.startswith(prefix)]
+        if set(own) != set(every):
+            names = [
+                re.escape(n.removeprefix(prefix)) for n in sorted(every) if n.startswith(prefix)
+            ]
             config |= dict.fromkeys(_TARGETING) | {"target_modules": "|".join(names)}
     return result

@@ -1,17 +1,18 @@
-"""What is in a run's folder and in a checkpoint's, as transformers and diffusers lay them out."""
+"""What is in one checkpoint's folder, as transformers, diffusers and peft lay it out."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from normparam._messages import Message
 from normparam.checkpoints.containers import TRAINER_FILE
-from normparam.cli import distributed, files
+from normparam.checkpoints.disk import distributed, files
 
-_NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)?[-_=]?(\d+)", re.I)
+NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)?[-_=]?(\d+)", re.I)
 _WEIGHTS = re.compile(
     r"(?P<stem>[^.].*?)(?P<variant>\.[^.]+)?\.(?P<format>safetensors|bin)"
     r"(?P<index>\.index(?P<late_variant>\.[^.]+)?\.json)?"
@@ -20,6 +21,10 @@ _PICKLED_WEIGHTS = re.compile(
     r"(diffusion_)?pytorch_model(_\d+)?|adapter_model|pytorch_lora_weights|learned_embeds.*"
 )
 _SHARD = re.compile(r"-\d+-of-\d+\.")
+_PART = re.compile(r"-\d+-of-\d+\.|^consolidated[._]\d|(rank|shard)[-_]?\d")
+_FILE = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt|(pth|pt)\.tar)", re.I | re.S)
+_COMPANION = re.compile(r"(optim|opt|scheduler|lr_scheduler|scaler|sampler|rng)([._-].*)?")
+_AVERAGE = re.compile(r"average(-\d+)?")
 _TRAINING = re.compile(
     r"(optimizer|rng_state|random_states|training_args|trainer_state|pytorch_model_fsdp)([._-].*)?"
     rf"|latest|zero_to_fp32\.py|{re.escape(TRAINER_FILE)}"
@@ -65,6 +70,9 @@ def _weight_files(root: Path, folder: Path, names: list[str]) -> dict[Weights, P
             stem = re.sub("^pytorch_model", "model", stem)
             variant = match["variant"] or match["late_variant"] or ""
             found.setdefault(Weights(folder.relative_to(root), stem, variant), folder / name)
+    if any(place.stem == "pytorch_lora_weights" for place in found):
+        # accelerate's own files hold the base model, and the same factors again.
+        found = {k: v for k, v in found.items() if not re.fullmatch(r"model(_\d+)?", k.stem)}
     if not found and (shard := next((m[0] for m in matches if _SHARD.search(m[0])), None)):
         raise ValueError(f"{folder} has {shard} but no index. Wait for it, or copy it again.")
     return found
@@ -91,7 +99,8 @@ def survey(root: Path) -> Checkpoint:
             elif (
                 _TRAINING.fullmatch(name)
                 or _OTHER_WEIGHTS.fullmatch(name)
-                or (name in below and (_NUMBERED.fullmatch(name) or _loops(path, folder)))
+                or (name in below and (NUMBERED.fullmatch(name) or _loops(path, folder)))
+                or (name in below and own and _AVERAGE.fullmatch(name))
             ):
                 found.left_out.append(relative / name)
             elif name in below:
@@ -107,20 +116,38 @@ def _loops(link: Path, folder: Path) -> bool:
     return folder.resolve().is_relative_to(link.resolve())
 
 
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files in `folder` that could each hold a whole model."""
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if _FILE.fullmatch(name := path.name) and not path.is_dir()
+        if not (_TRAINING.fullmatch(name) or _COMPANION.fullmatch(name) or _PART.search(name))
+    ]
+
+
+def located(path: Path) -> Path:
+    """`path` itself, unless it is a folder whose weights are one torch file of any name."""
+    if not path.is_dir() or survey(path).weights:
+        return path
+    found = checkpoint_files(path)
+    return found[0] if len(found) == 1 else path
+
+
 def weights_of(root: Path) -> Checkpoint:
     """`survey`, or an error if there are no weights."""
     found = survey(root)
     if not found.weights:
-        raise ValueError(
-            f"{root} holds no weights, such as model.safetensors. Pass a checkpoint's folder, or "
-            "leave out one that is still being written."
-        )
+        fix = "Pass a checkpoint's folder, or leave out one that is still being written."
+        if names := [name for name in found.left_out if _FILE.fullmatch(name.name)]:
+            fix += f" If {root / names[-1]} is a checkpoint, pass the files themselves."
+        raise ValueError(f"{root} holds no weights, such as model.safetensors. {fix}")
     return found
 
 
 def one_model(path: Path) -> Path:
     """`path` itself, or for a folder, where its only model is."""
-    if not path.is_dir():
+    if not (path := located(path)).is_dir():
         return path
     first, *others = weights_of(path).weights.values()
     if others:
@@ -128,49 +155,24 @@ def one_model(path: Path) -> Path:
     return first
 
 
-def step_of(path: Path) -> int | None:
-    """The step in a name such as checkpoint-500, model_500.pt or epoch=3-step=500.ckpt."""
-    name = Path(os.path.abspath(path)).name if path.is_dir() else path.stem
-    numbers = re.findall(r"step[-_=]?(\d+)", name, re.I) or re.findall(r"\d+", name)
-    return int(numbers[0]) if len(numbers) == 1 else None
-
-
-def checkpoints_in(run: Path) -> list[Path]:
-    """A run's numbered folders, oldest first; none if `run` is itself a checkpoint."""
-    found = [path for path in run.iterdir() if path.is_dir() and _NUMBERED.fullmatch(path.name)]
-    found.sort(key=lambda path: step_of(path) or 0)
-    if not any(survey(path).weights for path in found):
-        return []
-    if len({re.sub(r"\d+", "", path.name) for path in found}) > 1:
-        raise ValueError(
-            f"{run} numbers its folders in more than one way. List the ones to average."
-        )
-    return found
-
-
-def in_step_order(paths: Sequence[Path]) -> list[int]:
-    """Indices that sort `paths` by step. Without a step in every name, they stay as given."""
-    steps = [step_of(path) for path in paths]
-    order = range(len(paths))
-    return list(order) if None in steps else sorted(order, key=lambda at: steps[at] or 0)
-
-
-def check_output(output: Path, inputs: Sequence[Path], kept: Sequence[Path], force: bool) -> None:
-    """Raise unless the folder `output` may be written. `kept` are the files that it will gain."""
+def check_output(output: Path, inputs: Sequence[Path], force: bool) -> None:
+    """Raise unless `output` is a place for a folder."""
     place = output.resolve()
     if not place.parent.is_dir() or (place.exists() and not place.is_dir()):
         raise ValueError(f"{output} cannot be written. Name a folder inside one that exists.")
     for path in (each.resolve() for each in inputs):
         if place.is_relative_to(path) or path.is_relative_to(place):
             raise ValueError(f"{output} overlaps one of the inputs. Choose another folder.")
-    if not place.exists() or not any(place.iterdir()):
-        return
-    if not force:
-        raise ValueError(f"{output} exists. Pass --force to replace it.")
-    for path in place.rglob("*"):
-        name = path.relative_to(place)
-        is_weights = (match := _WEIGHTS.fullmatch(name.name)) and match["format"] != "bin"
-        if _NUMBERED.fullmatch(name.parts[0]) or not (path.is_dir() or name in kept or is_weights):
+    if place.exists() and any(place.iterdir()) and not force:
+        raise ValueError(Message(str(output), files.PASS_FORCE))
+
+
+def check_nothing_is_lost(output: Path, planned: Collection[Path]) -> None:
+    """Raise if the folder `output` holds anything but the files that we will write there."""
+    parents = {parent for name in planned for parent in name.parents}
+    for path in output.rglob("*"):
+        name, is_folder = path.relative_to(output), path.is_dir() and not path.is_symlink()
+        if name not in (parents if is_folder else planned):
             raise ValueError(
                 f"{output} holds {name}, which replacing it would delete. Move that away, or "
                 "choose another folder."

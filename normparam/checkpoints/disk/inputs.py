@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normparam._messages import Argument, Message, listed
 from normparam.checkpoints.containers import COUNTER
-from normparam.cli import distributed, files, finding
-from normparam.cli.files import about
-from normparam.cli.finding import State
+from normparam.checkpoints.disk import distributed, files, finding
+from normparam.checkpoints.disk.files import about
+from normparam.checkpoints.disk.finding import State
+from normparam.checkpoints.disk.limits import children
+from normparam.checkpoints.disk.stand_ins import StandIns
 
 
 class Choice(NamedTuple):
     """What the user said about reading."""
 
-    key: str | None
-    keep_prefixes: bool
-    trust_dcp: bool
+    key: str | None = None
+    keep_prefixes: bool = False
+    trust_dcp: bool = False
 
 
 def _hollow(state: State) -> State:
@@ -40,11 +43,13 @@ class Input:
         name: where in the file the model is.
         like: the model's state dict, with tensors that have no memory.
         left_out: how many other tensors the file has, by where they are.
+        beside: the keys at the top of the file that lead neither to the model nor into it.
+        rivals: the names of its other models.
         size: the bytes of its largest file.
     """
 
     def __init__(self, path: Path, choice: Choice) -> None:
-        self.path, self._choice = path, choice
+        self.path, self._choice, self._stand_ins = path, choice, StandIns()
         self._origins: dict[str, str] = {}
         self._nested: Callable[[State], Any] = dict
         self._fetch: Callable[[Iterable[str]], State]
@@ -66,18 +71,18 @@ class Input:
             contents = self._nested(stored)
         # A ModelAverage's rows are not stored tensors of their own, so its file is read whole.
         if stored and not any(key.endswith(COUNTER) for key in stored):
-            self.like = self._find(contents)
+            self.like = self._describe(contents)
             owners = {id(value): key for key, value in stored.items()}
             self._origins = {name: owners[id(value)] for name, value in self.like.items()}
         else:
-            self.like = _hollow(self._whole())
+            self.like = _hollow(self._describe(self._contents()))
 
     def _from_shards(self, keys: Iterable[str]) -> State:
         wanted, state = collections.defaultdict(list), {}
         for key in keys:
             wanted[self._shards[key]].append(key)
         for shard, names in wanted.items():
-            tensors = files.load(shard)
+            tensors = files.load(shard, self._stand_ins)
             for key in names:
                 if not isinstance(tensors, dict) or key not in tensors:
                     raise ValueError(
@@ -90,29 +95,56 @@ class Input:
                 )
         return state
 
-    def _find(self, contents: Any) -> State:
-        with about(self.path):
-            self.name, state, self.left_out = finding.find_model(contents, self._choice.key)
-            if self._choice.keep_prefixes:
-                return state
-            return {name: state[key] for key, name in finding.plain_names(state).items()}
-
-    def _whole(self) -> State:
+    def _contents(self) -> Any:
         if self._keys:
-            return self._find(self._nested(self._fetch(self._keys)))
-        return self._find(files.load(self.path))
+            return self._nested(self._fetch(self._keys))
+        return files.load(self.path, self._stand_ins)
+
+    def _find(self, contents: Any) -> tuple[finding.Found, dict[str, str]]:
+        """The model, and its own key for each name that we use."""
+        with about(self.path):
+            found = finding.find_model(contents, self._choice.key)
+            names = list(found.state)
+            if not self._choice.keep_prefixes:
+                names = list(finding.plain_names(found.state).values())
+            return found, dict(zip(names, found.state, strict=True))
+
+    def _describe(self, contents: Any) -> State:
+        found, keys = self._find(contents)
+        self.name, self.left_out, self.rivals = found.name, found.left_out, found.rivals
+        top = [] if found.holder is contents else [str(key) for key, _ in children(contents)]
+        self.beside = [key for key in top if not f"{found.name}/".startswith(f"{key}/")]
+        self.is_nested, self._is_row = bool(top), found.prefix is None
+        return {name: found.state[key] for name, key in keys.items()}
 
     def read(self, keys: Iterable[str] | None = None) -> State:
         """These tensors, or all; memory-mapped where the format allows."""
         names = list(self.like if keys is None else keys)
         if not self._origins:
-            state = self._whole()
-            return {name: state[name] for name in names}
+            found, own = self._find(self._contents())
+            return {name: found.state[own[name]] for name in names}
         state = self._fetch(self._origins[name] for name in names)
         return {name: state[self._origins[name]] for name in names}
 
+    def check_container(self, output: Path) -> None:
+        """Raise unless `replaced` can be written to `output`."""
+        keep = Argument("keep_container")
+        if self._is_row:
+            cause = f"{self.name} of {self.path} is a row of a stack, which "
+            raise ValueError(Message(cause, keep, " cannot replace. Write the weights alone."))
+        if self.is_nested and files.is_safetensors(output):
+            cause = f"{self.path} is nested, so "
+            raise ValueError(Message(cause, keep, " needs a torch file. Name it .pt or .ckpt."))
+
+    def replaced(self, tensors: State) -> Any:
+        """All that the file holds, with these tensors in place of the model's own."""
+        contents = self._contents()
+        found, own = self._find(contents)
+        for name, value in tensors.items():
+            found.holder[f"{found.prefix}{own.get(name, name)}"] = value
+        return contents
+
     def note(self) -> list[str]:
         """A line on the tensors that are not the model's, if there are any."""
-        places = [f"{place} ({count})" for place, count in self.left_out.most_common()]
-        listed = ", ".join(places[:12]) + (" and more" if len(places) > 12 else "")
-        return [f"Left out the tensors of {self.path} under: {listed}"] if places else []
+        places = listed(f"{place} ({count})" for place, count in self.left_out.most_common())
+        return [f"Left out the tensors of {self.path} under: {places}"] if places else []

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._torch.modules import EXTRA_STATE_KEY
+from normparam._messages import Argument, Message, listed
+from normparam._torch.modules import EXTRA_STATE_KEY, PICKLED_TABLES
 from normparam._torch.wrappers import COMPILED_PREFIX
-from normparam.checkpoints import detect
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under, without_used_scales
-from normparam.cli.limits import MAX_AVERAGES, Place, children, leaves
+from normparam.checkpoints.disk.files import EXPORT
+from normparam.checkpoints.disk.limits import MAX_AVERAGES, Place, children, leaves
+from normparam.checkpoints.disk.stand_ins import Inert
+from normparam.checkpoints.layouts import detect
 from normparam.weights.blending import is_blendable
 
 State = dict[str, Any]
@@ -27,6 +30,24 @@ class _Candidate(NamedTuple):
     stored: State
     """The dict that it is, or is in."""
     build: Callable[[], State]
+    holder: Any
+    part: str
+    """Its name within an averager's state dict."""
+
+
+class Found(NamedTuple):
+    """The chosen model of a file."""
+
+    name: str
+    state: State
+    holder: Any
+    """The dict of the file that its tensors are in."""
+    prefix: str | None
+    """What their keys start with there. None if they are rows of a stack."""
+    left_out: collections.Counter[str]
+    """How many other tensors the file has, by where they are."""
+    rivals: list[str]
+    """The names of the file's other models."""
 
 
 def units(state: State) -> dict[str, list[str]]:
@@ -82,6 +103,10 @@ def _split_container(state: State) -> dict[str, Callable[[], State]]:
     return {"": state.copy}
 
 
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, dict) and "state" in value and "param_groups" in value
+
+
 def _search(
     value: Any, place: Place, seen: dict[int, Place], aliases: dict[str, str]
 ) -> Iterator[tuple[str, _Candidate]]:
@@ -91,8 +116,8 @@ def _search(
     if not (items := children(value)):
         return
     seen[id(value)] = place
-    if {"state", "param_groups"} <= {key for key, _ in items}:
-        return  # an optimizer
+    if is_optimizer(value):
+        return
     inner = [
         found
         for key, item in items
@@ -114,7 +139,8 @@ def _search(
     # Beside a nested model, loose tensors (fixed noise, a loss history) are not a second one.
     if any(not inner or "." in key or key.startswith("weight") for key in weights):
         for name, build in _split_container(own).items():
-            yield "/".join((*place, name) if name else place) or ".", _Candidate(place, own, build)
+            found = _Candidate(place, own, build, value, name)
+            yield "/".join((*place, name) if name else place) or ".", found
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -153,7 +179,8 @@ def plain_names(state: State) -> dict[str, str]:
             node = node[part]
         keys.append(".".join(kept + parts[-1:]))
     if len(set(keys)) < len(keys):
-        raise ValueError("Two keys differ only by a wrapper's prefix. Pass --keep-prefixes.")
+        fix = Argument("keep_prefixes", True)
+        raise ValueError(Message("Two keys differ only by a wrapper's prefix. Pass ", fix, "."))
     return dict(zip(state, keys, strict=True))
 
 
@@ -168,27 +195,70 @@ def _left_out(contents: Any, model: _Candidate, state: State) -> collections.Cou
     return found
 
 
-def find_model(contents: Any, key: str | None) -> tuple[str, State, collections.Counter[str]]:
-    """The name and state of the one model in a file, or of `key`, and counts of other tensors."""
+def _inert(value: Any, depth: int) -> dict[Place, Inert]:
+    """The objects that stand for something in `value`, down to that depth."""
+    found, seen, level = dict[Place, Inert](), set[int](), {Place(): value}
+    for _ in range(depth + 1):
+        found |= {place: item for place, item in level.items() if isinstance(item, Inert)}
+        fresh = {id(item): (place, item) for place, item in level.items() if id(item) not in seen}
+        seen.update(fresh)
+        level = {(*at, str(k)): v for at, item in fresh.values() for k, v in children(item)}
+    return found
+
+
+def _has_parameters(value: Inert) -> bool:
+    """Whether it stands for a module with weights of its own, or with layers."""
+    state = value.made.state if isinstance(value.made.state, dict) else {}
+    return any(children(state.get(table)) for table in PICKLED_TABLES)
+
+
+def _pickled(place: Place, value: Inert, also: str = "") -> ValueError:
+    where = f" under {'/'.join(place)}" if place else ""
+    cause = f"It holds pickled code{where} ({value.made.by.name}), which is not loaded here. "
+    return ValueError(Message(cause, EXPORT, also))
+
+
+def _check_whole(contents: Any, name: str, model: _Candidate, is_named: bool) -> None:
+    """Raise if weights that cannot be read are in the model, or could be the real model."""
+    for key, value in children(model.holder):
+        is_weight = isinstance(key, str) and ("." in key or key in ("weight", "bias"))
+        if is_weight and isinstance(value, Inert) and not key.endswith(EXTRA_STATE_KEY):
+            raise _pickled((*model.place, key), value)
+    for place, value in ({} if is_named else _inert(contents, max(len(model.place), 1))).items():
+        if _has_parameters(value):
+            raise _pickled(place, value, Message(" Or pass ", Argument("key", name), "."))
+
+
+def find_model(contents: Any, key: str | None) -> Found:
+    """The one model in a file, or the one called `key`."""
     aliases: dict[str, str] = {}
     models = dict(_search(contents, (), {}, aliases))
     if not models:
+        objects = sorted(_inert(contents, 2).items(), key=lambda each: not _has_parameters(each[1]))
+        if objects:
+            raise _pickled(*objects[0])
         raise ValueError("It holds no model weights. Save model.state_dict().")
-    wanted = key
+    wanted, likely = key, _likely(models)
     for alias, first in reversed(aliases.items()):
         if wanted is not None and f"{wanted}/".startswith(f"{alias}/"):
             wanted = first + wanted.removeprefix(alias)
     if wanted is None:
-        models = _likely(models)
-    names = ", ".join(list(models)[:12])
+        models = likely
+    choose = Message(" Choose one with ", Argument("key"), f": {listed(models)}.")
     if wanted is None and len(models) > 1:
-        raise ValueError(f"It holds {len(models)} models. Choose one with --key: {names}.")
+        raise ValueError(Message(f"It holds {len(models)} models.", choose))
     if wanted is not None and wanted not in models:
-        raise ValueError(f"It has no model called {key}. Choose one with --key: {names}.")
+        raise ValueError(Message(f"It has no model called {key}.", choose))
     name = wanted or next(iter(models))
-    state = models[name].build()
+    model = models[name]
+    _check_whole(contents, name, model, key is not None)
+    state = model.build()
     if packed := next((key for key in state if key.endswith("_packed_params")), None):
         raise ValueError(
             f"{packed} is packed by torch's quantization. Use the model from before quantizing."
         )
-    return key or name, state, _left_out(contents, models[name], state)
+    prefix = None if model.part.startswith(f"{STACK}.") else model.part and f"{model.part}."
+    rivals = [other for other in likely if other != name]
+    return Found(
+        key or name, state, model.holder, prefix, _left_out(contents, model, state), rivals
+    )

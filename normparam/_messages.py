@@ -1,0 +1,49 @@
+"""Messages that name arguments, which Python and the shell spell differently."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Argument(NamedTuple):
+    """An argument's name, with a value unless that is `...`."""
+
+    name: str
+    value: Any = ...
+
+    def __str__(self) -> str:
+        return f"`{self.name}`" if self.value is ... else f"{self.name}={self.value!r}"
+
+
+class Message(str):
+    """Text in Python's spelling that remembers which of its parts are arguments.
+
+    >>> Message("Pass ", Argument("last", 3), ".")
+    'Pass last=3.'
+    """
+
+    parts: tuple[str | Argument, ...]
+
+    def __new__(cls, *parts: str | Argument) -> Message:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = parts
+        return message
+
+
+def respelled(text: str | Argument, spell: Callable[[Argument], str]) -> str:
+    """`text`, with each argument in it as `spell` writes it."""
+    if isinstance(text, Message):
+        return "".join(respelled(part, spell) for part in text.parts)
+    return spell(text) if isinstance(text, Argument) else text
+
+
+def text_of(error: BaseException) -> str:
+    """An error's `Message`, if it has one, else its text."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)
+
+
+def listed(names: Any, most: int = 12) -> str:
+    """Names with commas. Past the first few, only their number."""
+    texts = list(map(str, names))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if texts[most:] else "")

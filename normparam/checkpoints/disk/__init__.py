@@ -1,0 +1,1 @@
+"""Checkpoints on disk: finding them, reading them without their code, and writing their mean."""

@@ -1,0 +1,256 @@
+"""`average`: from checkpoints on disk to their mean on disk."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from normparam._checks import check_count, not_allowed
+from normparam._messages import Argument, Message, listed
+from normparam.checkpoints.atomic import atomic_folder
+from normparam.checkpoints.converting import Dims
+from normparam.checkpoints.disk import files, folders, posthoc, runs, trainer_file, writing
+from normparam.checkpoints.disk.blending import Blend, Context
+from normparam.checkpoints.disk.inputs import Choice, Input
+from normparam.checkpoints.disk.matching import Skip
+from normparam.checkpoints.disk.report import Report, Watcher, leave_out
+from normparam.linalg.matrix import autocast_off
+
+PathLike = str | os.PathLike[str]
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `average`."""
+
+    last: int | None = None
+    weights: Sequence[float] | None = None
+    ema: float | None = None
+    rank: int | None = None
+    key: str | None = None
+    skip: Sequence[str] = ()
+    keep_container: bool = False
+    keep_prefixes: bool = False
+    dims: Dims | None = None
+    trust_dcp: bool = False
+    width: float | None = None
+    step: int | None = None
+    allow_missing: bool = False
+    force: bool = False
+
+    def given(self) -> list[str]:
+        """The names of those that were set."""
+        return [
+            name
+            for name, value in self._asdict().items()
+            if (isinstance(value, int | float) and value is not False) or value
+        ]
+
+
+def average(
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    last: int | None = None,
+    weights: Iterable[float] | None = None,
+    ema: float | None = None,
+    rank: int | None = None,
+    key: str | None = None,
+    skip: str | Iterable[str] = (),
+    keep_container: bool = False,
+    keep_prefixes: bool = False,
+    dims: Mapping[str, int] | None = None,
+    trust_dcp: bool = False,
+    width: float | None = None,
+    step: int | None = None,
+    allow_missing: bool = False,
+    force: bool = False,
+) -> Report:
+    """Write the mean of checkpoints, as `normparam average` does, without the model's code.
+
+    Args:
+        inputs: a run's folder, or files or checkpoint folders.
+        output: a folder if the inputs are folders, unless it is named as a file is. Else a file.
+        last: take only so many of the newest.
+        weights: one for each that is taken: in the order given, or for a run, oldest first.
+        ema: a moving average's beta for each checkpoint, in place of `weights`.
+        rank: for LoRA, the nearest adapter of this rank in place of the exact mean.
+        key: which model, in a file that holds several.
+        skip: globs of tensors to leave out of the mean. The newest input's are kept.
+        keep_container: write the newest input with its weights replaced, and no optimizer state.
+        keep_prefixes: keep `module.` and `_orig_mod.` in the keys.
+        dims: the axis that a weight was normalized along, by name or glob.
+        trust_dcp: read distributed checkpoints, whose metadata is a pickle that can run code.
+        width: a post-hoc EMA from one folder of snapshots. `step` and `allow_missing` go with it,
+            as in `normparam.posthoc.reconstruct`.
+        force: replace an output that exists.
+
+    Returns:
+        A report, with the `inputs` that were taken, their `shares`, and what was `left_out`.
+    """
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    for path in (*paths, output):
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"average takes paths, not a {type(path).__name__}. For models in memory, use "
+                "normparam.soup."
+            )
+    options = Options(
+        last=last,
+        weights=None if weights is None else list(weights),
+        ema=ema,
+        rank=rank,
+        key=key,
+        skip=[skip] if isinstance(skip, str) else list(skip),
+        keep_container=keep_container,
+        keep_prefixes=keep_prefixes,
+        dims=dims,
+        trust_dcp=trust_dcp,
+        width=width,
+        step=step,
+        allow_missing=allow_missing,
+        force=force,
+    )
+    report = run(list(map(Path, paths)), Path(output), options, Watcher())
+    for warning in report.warnings:
+        warnings.warn(str(warning), stacklevel=2)
+    return report
+
+
+def _check(inputs: Sequence[Path], options: Options) -> None:
+    if not inputs:
+        raise ValueError("There are no inputs. Pass a run's folder, or a list of checkpoints.")
+    for name in ("last", "rank"):
+        if (count := getattr(options, name)) is not None:
+            check_count(name, count)
+    if (ema := options.ema) is not None and not (isinstance(ema, numbers.Real) and 0 <= ema < 1):
+        raise not_allowed("ema", ema, "a number from 0 to under 1, as in 0.8")
+    if not all(isinstance(each, str) for each in options.skip):
+        raise not_allowed("skip", options.skip, "globs of tensors' names, as in 'head.*'")
+    if options.weights is not None and ema is not None:
+        both = Argument("weights"), " and ", Argument("ema")
+        raise ValueError(Message(*both, " both choose the mix. Pass one of them."))
+    width = Argument("width")
+    for name in options.given():
+        of_width = name in ("width", "step", "allow_missing")
+        if of_width and options.width is None:
+            raise ValueError(Message(Argument(name), " needs ", width, ", such as 0.08."))
+        if not of_width and name != "force" and options.width is not None:
+            raise ValueError(Message(width, " does not go with ", Argument(name), ". Pass one."))
+    if options.width is not None and inputs[1:]:
+        raise ValueError(Message(width, " takes one snapshot folder. Leave out the other inputs."))
+
+
+@autocast_off()
+def run(inputs: Sequence[Path], output: Path, options: Options, watcher: Watcher) -> Report:
+    """All that `average` does, but for issuing the report's warnings."""
+    _check(inputs, options)
+    report = Report(output)
+    with torch.device("cpu"):
+        if options.width is not None:
+            _from_snapshots(inputs[0], options.width, options, report)
+            return report
+        mix = runs.choose(inputs, options.last, options.weights, options.ema, report)
+        report.inputs, report.shares = mix.paths, mix.shares
+        mix = mix._replace(paths=list(map(folders.located, mix.paths)))
+        context = Context(options.dims or {}, options.rank, Skip(options.skip), report, watcher)
+        if all(p.is_dir() for p in mix.paths) and output.suffix.lower() not in _FILE_SUFFIXES:
+            _to_folder(mix, options, context)
+        else:
+            _to_file(mix, options, context)
+    return report
+
+
+def _from_snapshots(folder: Path, width: float, options: Options, report: Report) -> None:
+    output = report.output
+    files.check_output(output, folder.glob("*.safetensors"), options.force)
+    if files.is_safetensors(output) and folder.is_dir() and output.parent.samefile(folder):
+        raise ValueError(f"{output} would be mistaken for a snapshot. Write it to another folder.")
+    mix = posthoc.mix_for(folder, width, options.step, options.allow_missing)
+    report.inputs, report.shares = [s.path for s, _ in mix], [share for _, share in mix]
+    files.save(state := posthoc.mean_of(mix), output)
+    report.notes.append(f"Wrote {len(state)} tensors to {output}")
+
+
+def _opened(paths: Sequence[Path], options: Options, report: Report) -> list[Input]:
+    choice = Choice(options.key, options.keep_prefixes, options.trust_dcp)
+    found = [trainer_file.opened(path, choice) for path in paths]
+    if averaged := [source.path.parent for source, is_average in found if is_average]:
+        cause = (
+            f"The weights of {listed(averaged, 3)} are already averages, which "
+            "ModelAverageCallback saved, and their mean lags the run. For the live weights, pass "
+        )
+        if len(paths) > 1:
+            report.warnings.append(Message(cause, Argument("key", trainer_file.LIVE), "."))
+    return [source for source, _ in found]
+
+
+def _start(blends: Sequence[Blend], context: Context) -> None:
+    """Refuse the options that turn out to have nothing to act on, and tell the watcher."""
+    if context.rank is not None and not any(blend.adapters.tensors for blend in blends):
+        cause = " is for LoRA adapters, and these hold none. Leave it out."
+        raise ValueError(Message(Argument("rank"), cause))
+    context.skip.check_all_used(next(iter(blends[0].first.like)))
+    context.watcher.start(context.report, sum(blend.work() for blend in blends))
+
+
+def _to_file(mix: runs.Mix, options: Options, context: Context) -> None:
+    report, order, newest = context.report, list(range(len(mix.paths))), mix.newest
+    if options.keep_container:
+        order, newest = [order.pop(newest), *order], 0
+    sources = _opened([folders.one_model(mix.paths[at]) for at in order], options, report)
+    inside = [f for path in mix.protected if path.is_dir() for f in folders.checkpoint_files(path)]
+    read = [file for source in sources for file in source.files]
+    files.check_output(report.output, [*mix.protected, *inside, *read], options.force)
+    if options.keep_container:
+        sources[0].check_container(report.output)
+    blend = Blend(sources, [mix.shares[at] for at in order], newest, False, context)
+    _start([blend], context)
+    (writing.write_container if options.keep_container else writing.write_weights)(blend, report)
+    blend.tell_of_differences()
+
+
+def _to_folder(mix: runs.Mix, options: Options, context: Context) -> None:
+    report, output = context.report, context.report.output
+    paths, shares = mix.paths[::-1], mix.shares[::-1]  # the newest gives what is not averaged
+    found = [folders.weights_of(path) for path in paths]
+    newest = found[0]
+    folders.check_output(output, mix.protected, options.force)
+    for path, own in zip(paths, found, strict=True):
+        if odd := own.weights.keys() ^ newest.weights.keys():
+            raise ValueError(f"Only one of {path} and {paths[0]} has {min(odd)}. Average one kind.")
+    blends = {
+        place: Blend(
+            _opened([own.weights[place] for own in found], options, report),
+            shares,
+            0,
+            True,
+            context,
+        )
+        for place in newest.weights
+    }
+    parts = [writing.Shards(blend, place) for place, blend in blends.items()]
+    planned = {*newest.others, *(file for part in parts for file in part.files)}
+    folders.check_nothing_is_lost(output, planned)
+    _start(list(blends.values()), context)
+    with atomic_folder(output) as scratch:
+        for name in planned:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        for name in newest.others:
+            shutil.copyfile(paths[0] / name, scratch / name)
+        for part in parts:
+            part.write(scratch, report, context.watcher)
+        folders.check_nothing_is_lost(output, planned)  # that may have taken minutes
+    for blend in blends.values():
+        blend.tell_of_differences()
+    if newest.others:
+        report.notes.append(f"Copied {len(newest.others)} other files from {paths[0]}")
+    leave_out(report, newest.left_out, "training state, or other weights")
+    report.notes.append(f"Wrote {output}")

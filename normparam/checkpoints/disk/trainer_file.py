@@ -1,0 +1,137 @@
+"""The file that our transformers callback adds to a checkpoint: the averages, and the live weights.
+
+The Trainer does not know of it, so a later run into the same folder leaves it there. It therefore
+records the checksums of the weights that it was saved beside.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normparam.checkpoints.containers import STACK, TRAINER_FILE, under
+from normparam.checkpoints.disk import files
+from normparam.checkpoints.disk.finding import State
+from normparam.checkpoints.disk.inputs import Choice, Input
+
+LIVE = "live"
+_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
+
+
+class Stored(NamedTuple):
+    average: dict[str, Tensor]
+    live: dict[str, Tensor]
+    """Empty if the folder's own weights are the live ones."""
+
+
+class StaleError(ValueError):
+    """The file is from other weights than those beside it."""
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name))
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while piece := file.read(2**24):
+            total = zlib.crc32(piece, total)
+    return total
+
+
+def write(folder: Path, stored: Stored) -> None:
+    """Call it once the folder has its weights."""
+    contents: State = {"average": stored.average, **({LIVE: stored.live} if stored.live else {})}
+    contents["beside"] = {path.name: _checksum(path) for path in _weights_in(folder)}
+    files.save(contents, folder / TRAINER_FILE)
+
+
+def _as_saved(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """peft leaves the adapter's name out of the keys that it saves."""
+    return {_ADAPTER_NAME.sub("", key): value for key, value in state.items()}
+
+
+def _has_other_values(folder: Path, stored: Stored) -> bool:
+    """For a file without checksums: whether the folder's weights are not its first average."""
+    rows, live = _as_saved(under(stored.average, f"{STACK}.")), _as_saved(stored.live)
+    for path in _weights_in(folder):
+        for key, value in files.load(path).items():
+            if key in rows and key in live and value.is_floating_point():
+                rounding = 2 * torch.finfo(value.dtype).eps
+                if not any(
+                    own.shape == value.shape and torch.allclose(own.to(value), value, rounding, 0)
+                    for own in (rows[key][0], live[key])
+                ):
+                    return True
+    return False
+
+
+def read(folder: Path) -> Stored | None:
+    """None if there is no such file. Raises if it is damaged or stale."""
+    if not (path := folder / TRAINER_FILE).exists():
+        return None
+    contents = files.load(path)
+    if not (isinstance(contents, dict) and isinstance(contents.get("average"), dict)):
+        raise ValueError(f"{path} was not written by ModelAverageCallback. Remove it.")
+    stored = Stored(contents["average"], contents.get(LIVE, {}))
+    if "beside" in contents:
+        found = {path.name: _checksum(path) for path in _weights_in(folder)}
+        is_stale = any(found.get(name) != value for name, value in contents["beside"].items())
+    else:
+        is_stale = _has_other_values(folder, stored)
+    if is_stale:
+        raise StaleError(
+            f"{path} was saved with other weights than those beside it, as when a later run "
+            "without the callback writes to the same folder."
+        )
+    return stored
+
+
+class LiveInput(Input):
+    """A checkpoint's model, with the `live` tensors in place of their averages."""
+
+    def __init__(self, path: Path, choice: Choice, live: Mapping[str, Tensor]) -> None:
+        super().__init__(path, choice._replace(key=None))
+        self._file = path.parent / TRAINER_FILE
+        is_adapter = path.name.startswith("adapter_model")
+        saved = {key: _ADAPTER_NAME.sub("", key) if is_adapter else key for key in live}
+        self._live_keys = {name: key for key, name in saved.items() if name in self.like}
+        placed = {live[key].data_ptr() for key in self._live_keys.values()}  # a tie is saved once
+        for key, value in live.items():
+            is_needed = value.is_floating_point() and not (is_adapter and saved[key] == key)
+            if is_needed and value.numel() and value.data_ptr() not in placed:
+                raise ValueError(
+                    f"{self._file} has the live {key}, which {path} holds under another name. "
+                    'Train with ModelAverageCallback(save="live"), whose checkpoints are the live '
+                    "weights."
+                )
+
+    def read(self, keys: Iterable[str] | None = None) -> State:
+        state, live = super().read(keys), files.load(self._file)[LIVE]
+        own = self._live_keys
+        return state | {
+            name: live[own[name]].to(state[name].dtype) for name in state if name in own
+        }
+
+
+def opened(path: Path, choice: Choice) -> tuple[Input, bool]:
+    """The model at `path`, and whether it is an average that the callback saved in its place."""
+    is_trainers = path.name.startswith(("model.", "pytorch_model.", "adapter_model."))
+    if not (is_trainers and (path.parent / TRAINER_FILE).exists()):
+        return Input(path, choice), False
+    try:
+        stored = read(path.parent)
+    except StaleError:
+        stored = None  # the weights are those of a run without the callback
+    live = stored.live if stored else {}
+    if choice.key != LIVE:
+        return Input(path, choice), bool(live)
+    return LiveInput(path, choice, live) if live else Input(path, choice._replace(key=None)), False

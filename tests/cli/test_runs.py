@@ -1,0 +1,194 @@
+"""Which checkpoints are taken, in what order, and what may be replaced."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from commanding import refused, run, warned, written
+
+from normparam.checkpoints import average
+from normparam.checkpoints.disk import limits
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+
+def save(name, value, **more):
+    path, state = Path(name), {"fc.weight": torch.full((2, 2), float(value)), **more}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(state, path)
+    return path
+
+
+def mean_in(name="out.pt"):
+    return written(name)["fc.weight"][0, 0].item()
+
+
+NAMES = {
+    "fairseq": lambda n: f"checkpoint_{n}_{n}000.pt",
+    "fairseq, in one epoch": lambda n: f"checkpoint_{1 + n // 11}_{n}00.pt",
+    "Lightning": lambda n: f"epoch={n // 5}-step={n}0.ckpt",
+    "with a score": lambda n: f"val_loss={1 / n:.3f}-epoch={n}.ckpt",
+    "a whole score": lambda n: f"acc{90 - n}_ep{n}.pt",
+    "a score alone": lambda n: f"weights.{n}-{1 / n:.2f}.pt",
+    "timm": lambda n: f"checkpoint-{n}.pth.tar",
+    "kohya": lambda n: f"style_v2-{n:06}.safetensors",
+    "kohya's default": lambda n: f"last-{n:06}.safetensors",
+    "a constant first": lambda n: f"resnet50_{n}.pth",
+    "units": lambda n: f"model_{n}00k.pt" if n < 10 else f"model_{n / 10:g}M.pt",
+    "the label last": lambda n: f"{20 - n}_{n}steps.pt",
+    "in a parent": lambda n: f"step_{n}/model.pt",
+    "in a parent, unlabelled": lambda n: f"{n}/checkpoint.pth",
+    "other folders": lambda n: f"snap{n}/model.safetensors",
+}
+
+
+@pytest.mark.parametrize("name", NAMES.values(), ids=NAMES)
+def test_the_last_three_of_twelve(name):
+    paths = sorted(save(f"run7/{name(n)}", n) for n in range(1, 13))
+    run("average", *paths, "--last", 3, "-o", "out.pt")
+    assert mean_in() == pytest.approx(11)
+    for extra in ("best_epoch_7.pt", "checkpoint_last.pt", "style_v2.safetensors", "avg5.pt"):
+        if "style" not in extra or "style" in name(1):
+            save(f"run7/{extra}", 100)
+    report = average("run7", "all.pt", last=3, weights=[1, 1, 2])
+    assert mean_in("all.pt") == pytest.approx(11.25)
+    assert [path.name for path in report.inputs] == [Path(name(n)).parts[0] for n in (10, 11, 12)]
+    assert report.shares == [0.25, 0.25, 0.5]
+    assert "order" in report.left_out["run7/checkpoint_last.pt"]
+    assert "last 3" in report.left_out[f"run7/{Path(name(9)).parts[0]}"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["step_1.pt", "best.pt", "step_2.pt"], "best.pt cannot be placed"),
+        (["1.pt", "2.pt", "best_1.pt"], "best_1.pt cannot be placed"),
+        (["loss=0.5.pt", "loss=0.25.pt"], "no whole number"),
+        (["a/step_5.pt", "b/step_5.pt"], "do not put"),
+        (["epoch=1-step=9.pt", "epoch=2-step=3.pt"], "do not put"),
+        (["checkpoint3.pt", "checkpoint_3_30.pt", "checkpoint4.pt"], "do not put"),
+    ],
+)
+def test_an_order_that_is_not_known_is_never_used(names, message):
+    for value, name in enumerate(names):
+        save(name, value)
+    for option in (["--last", 1], ["--ema", 0.4]):
+        assert message in refused("average", *names, *option, "-o", "out.pt")
+    run("average", *names, "-o", "out.pt")
+    assert mean_in() == pytest.approx((len(names) - 1) / 2)
+
+
+def test_without_numbers_the_order_is_as_typed_and_a_folder_has_none():
+    paths = [save(f"run/{name}.pt", value) for value, name in enumerate("cab")]
+    run("average", *paths, "--last", 2, "-o", "out.pt")
+    assert mean_in() == 1.5
+    assert "no numbers" in refused("average", "run", "--last", 2, "-o", "x.pt")
+    assert "no numbers" in refused("average", "run", "--weights", "1,2,3", "-o", "x.pt")
+    run("average", "run", "-o", "x.pt")
+    assert mean_in("x.pt") == 1
+
+
+def test_a_folder_of_files_gives_their_mean():
+    for step in range(1, 5):
+        save(f"run/step_{step}.safetensors", step)
+    save("run/optimizer_4.pt", 100)
+    run("average", "run", "-o", "out")
+    assert mean_in("out") == 2.5
+    for output in ("run/step_1.safetensors", "run/step_4.safetensors"):
+        assert "one of the inputs" in refused(
+            "average", "run", "--last", 1, "-o", output, "--force"
+        )
+    save("run/disc_step_4.safetensors", 9)
+    assert "more than one way" in refused("average", "run", "-o", "x")
+
+
+def test_the_parts_of_one_checkpoint_are_not_a_run():
+    for value, name in enumerate(["model", "model_1", "model_2"]):
+        save(f"in/{name}.safetensors", value)
+    Path("in/random_states_0.pkl").touch()
+    assert "only checkpoint found" in warned("average", "in", "-o", "out")
+    assert safetensors.torch.load_file("out/model_2.safetensors")["fc.weight"].mean() == 2
+
+
+def test_a_steps_beta_is_told():
+    paths = [save(f"step_{n}.pt", n) for n in (500, 1000, 1500, 2000)]
+    line = warned("average", *paths, "--ema", 0.999, "-o", "out.pt")
+    assert "--ema 0.999 gives the oldest checkpoint 99.7%" in line
+    with pytest.warns(UserWarning, match="ema=0.999 .* per checkpoint"):
+        average(paths, "out.pt", ema=0.999, force=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["other.safetensors", "model-00001-of-00002.safetensors", "vae/model.safetensors"]
+)
+def test_force_deletes_nothing_that_it_does_not_write(name):
+    for step in (1, 2):
+        save(f"run/checkpoint-{step}/model.safetensors", step)
+    precious = save(f"models/{name}", 7).read_bytes()
+    assert "would delete" in refused("average", "run", "-o", "models", "--force")
+    assert Path("models", name).read_bytes() == precious
+    assert "overlaps" in refused("average", "run", "--last", 1, "-o", "run/checkpoint-1", "--force")
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "python", "shell"),
+    [
+        ({}, [], "force=True", "--force"),
+        ({"last": 3}, ["--last", 3], "`last`", "--last"),
+        ({"ema": 2.0}, ["--ema", 2], "ema=2.0", "--ema 2.0"),
+        ({"step": 0}, ["--step", 0], "`step` needs `width`", "--step needs --width"),
+        ({"width": 0.1, "last": 1}, ["--width", 0.1, "--last", 1], "`last`", "--last"),
+        ({"skip": "a b", "force": True}, ["--skip", "a b", "--force"], "['a b']", "--skip 'a b'"),
+        ({"key": "x"}, ["--key", "x"], "1.pt: .* with `key`", "with --key"),
+    ],
+)
+def test_errors_speak_the_callers_language(options, flags, python, shell):
+    paths, before = [save(f"{n}.pt", n) for n in (1, 2)], save("out.pt", 0).read_bytes()
+    with pytest.raises(ValueError, match=python.replace("[", r"\[")) as caught:
+        average(paths, "out.pt", **options)
+    assert "--" not in str(caught.value)
+    assert shell in refused("average", *paths, "-o", "out.pt", *flags)
+    assert Path("out.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([], {}, "no inputs"),
+        ([torch.nn.Linear(1, 1)], {}, "soup"),
+        ("a.pt", {"last": 0}, "last=0"),
+        ("a.pt", {"rank": 1.5}, "rank=1.5"),
+        ("a.pt", {"skip": [3]}, "globs"),
+    ],
+)
+def test_bad_arguments(inputs, options, message):
+    save("a.pt", 1)
+    with pytest.raises((ValueError, TypeError), match=message):
+        average(inputs, "out.pt", **options)
+
+
+def test_an_index_over_the_limit(monkeypatch):
+    Path("index.json").write_text(json.dumps({"weight_map": {"a" * 99: "a.pt"}}))
+    monkeypatch.setattr(limits, "MAX_JSON", 99)
+    assert "too large" in refused("inspect", "index.json")
+
+
+def test_it_needs_no_click_or_rich_and_a_signal_leaves_nothing(tmp_path):
+    for step in (1, 2):
+        save(f"run/checkpoint-{step}/model.safetensors", step)
+    code = """
+import os, signal, sys
+sys.modules.update(click=None, rich=None, huggingface_hub=None)
+import safetensors.torch
+from normparam.checkpoints import average
+average("run", "whole")
+safetensors.torch.save_file = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+average("run", "cut")
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGTERM
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "whole"]
