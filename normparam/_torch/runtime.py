@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -62,6 +63,22 @@ def rows_of_length(rows: Tensor, length: Tensor) -> Tensor:
 def version_of(tensor: Tensor) -> int:
     """A count of in-place writes. It misses fused optimizers, and writes through `.data`."""
     return tensor._version
+
+
+@contextlib.contextmanager
+def other_versions(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A graph that saves one of `tensors` can be differentiated only on its own side of the block.
+
+    That is for tensors that hold other values inside it, and are restored exactly.
+    """
+    own = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    before = tuple(map(version_of, own))
+    # So far ahead that no training run brings the counters there.
+    torch._C._autograd._unsafe_set_version_counter(own, tuple(n + 2**30 for n in before))
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(own, before)
 
 
 def is_optimizing() -> bool:
