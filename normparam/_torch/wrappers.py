@@ -40,6 +40,11 @@ def is_sharded(tensor: object) -> TypeGuard[DTensor]:
     return type(tensor) is not Tensor and _is_a(tensor, "torch.distributed.tensor", "DTensor")
 
 
+def is_unloaded_extra_state(value: object) -> bool:
+    """Whether `value` is what `set_model_state_dict` passes for extra state that it was not given."""
+    return _is_a(value, "torch.distributed.checkpoint.state_dict", "_EXTRA_STATE")
+
+
 def is_flattened(plist: nn.Module) -> bool:
     """Whether FSDP1 holds the list's raw tensors, which then exist only while its layer runs."""
     table = plist._parameters

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral
-from normparam._torch.wrappers import is_flattened, is_sharded
+from normparam._torch.wrappers import is_flattened, is_sharded, is_unloaded_extra_state
 from normparam.checkpoints import native
 from normparam.linalg.matrix import check_weight
 from normparam.linalg.spec import NormSpec
@@ -263,6 +263,8 @@ class Parametrization(OwnMember):
     def _load_own(self, load: Load) -> int | None:
         """Load the module's tensors and return their format version, or report why not."""
         key = load.prefix + native.SETTINGS_KEY
+        if is_unloaded_extra_state(load.state.get(key)):
+            load.state[key] = self.get_extra_state()
         try:
             version = (
                 self._version_of(load.state[key], key) if key in load.state else native.VERSION

@@ -349,6 +349,29 @@ def test_transformers_functions_that_are_looked_for_on_the_stack():
     assert {"model", "state_dict", "checkpoint_files"} <= {*code.co_varnames, *code.co_cellvars}
 
 
+@pins("_EXTRA_STATE")
+def test_a_distributed_load_passes_a_placeholder_for_extra_state():
+    from torch.distributed.checkpoint import state_dict
+
+    class Extra(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    ((_, value),) = state_dict._iterate_valid_model_state(Extra())
+    assert wrappers.is_unloaded_extra_state(value)
+
+
+@pins("_autograd _unsafe_set_version_counter")
+def test_a_version_can_be_set_and_put_back():
+    tensor = torch.ones(1, requires_grad=True)
+    before = tensor.square()
+    with runtime.other_versions([tensor]):
+        inside = tensor.square()
+    before.backward()
+    with pytest.raises(RuntimeError, match="inplace"):
+        inside.backward()
+
+
 def private_names(source):
     """The private names that `source` reads as attributes, imports, or spells in strings."""
     words = []
