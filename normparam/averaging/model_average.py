@@ -21,6 +21,7 @@ from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
 from normparam.averaging.use import batch_norm, editing, ensemble, swapping
 from normparam.averaging.use.copies import Copies
+from normparam.averaging.use.teachers import Teachers
 from normparam.checkpoints import native
 from normparam.spectral.sync import after_step
 
@@ -93,6 +94,7 @@ class ModelAverage(Notified):
 
     def _start(self, tracker: Tracker) -> None:
         self._tracker, self._copies = tracker, Copies(tracker)
+        self._teachers, self._swap = Teachers(tracker), swapping.OpenSwap(tracker)
         self._attached: weakref.WeakKeyDictionary[Optimizer, RemovableHandle]
         self._attached = weakref.WeakKeyDictionary()
         after_load(self, refresh)
@@ -155,9 +157,27 @@ class ModelAverage(Notified):
 
     @uncompiled
     def _update(self, overflow: Tensor | None) -> None:
-        if self._tracker.update(overflow) and not is_capturing():
-            self._copies.refresh(followed=True)
-            self._copies.release_idle()
+        if self._tracker.update(overflow):
+            self._teachers.refresh()
+            if not is_capturing():
+                self._copies.refresh(followed=True)
+                self._copies.release_idle()
+
+    def add_teacher(
+        self, model: nn.Module, index: int = 0, *, buffers: bool = False
+    ) -> RemovableHandle:
+        """Write an average into your own `model`, now and after each update, until `.remove()`.
+
+        Tensors are matched by name. The teacher keeps its modes and hooks, and a tensor that it
+        shares with the live model is left alone.
+
+        Args:
+            model: a copy of the live model or a fold of it. It may lack layers, have another dtype
+                or be compiled. If the live model is sharded, it must be sharded alike.
+            index: which average.
+            buffers: write buffers too, such as batch-norm statistics. By default they are its own.
+        """
+        return self._teachers.add(model, self._index(index), bool(buffers))
 
     def attach(self, optimizer: Optimizer) -> RemovableHandle:
         """Update after each real step of `optimizer`, and return a handle with `.remove()`."""
@@ -181,7 +201,7 @@ class ModelAverage(Notified):
 
         The model's train or eval mode is left alone.
         """
-        with swapping.swapped(self._tracker, self._index(index)):
+        with self._swap.nested(self._index(index)):
             yield self.module
 
     @contextlib.contextmanager
@@ -270,13 +290,15 @@ class ModelAverage(Notified):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
-        del state["_copies"], state["_attached"]
+        del state["_copies"], state["_attached"], state["_swap"]
+        state["_teachers"] = self._teachers.pickled()
         return {**state, "_tracker": saving.pickled(self._tracker), "_format": native.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         native.check_version(state.pop("_format"), "The pickled ModelAverage")
         nn.Module.__setstate__(self, state)
         self._start(saving.unpickled(state["_tracker"], self.module))
+        self._teachers.restore(state.get("_teachers", ()))
 
 
 # For the rest of this package. A public attribute would have to stay for good.
@@ -284,5 +306,12 @@ def tracker_of(average: ModelAverage) -> Tracker:
     return average._tracker  # noqa: SLF001
 
 
+def open_swap_of(average: ModelAverage) -> swapping.OpenSwap:
+    return average._swap  # noqa: SLF001
+
+
 def refresh(average: ModelAverage) -> None:
     average._copies.refresh()  # noqa: SLF001
+    if average._teachers:  # noqa: SLF001
+        tracker_of(average).follow(strict=False)
+        average._teachers.refresh()  # noqa: SLF001

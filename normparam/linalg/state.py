@@ -17,10 +17,10 @@ FINGERPRINT_SIZE = 5
 # not read as a move. Smaller moves are not lost: they add up until they show.
 STILL = 1e-5
 
-Cause = Literal["optimizer", "gradient", "other"]
+Cause = Literal["optimizer", "gradient", "other", "written"]
 """Why a step is taken: an optimizer has just moved the weight by its gradient; some loop probably
-has; or the weight may have changed in any way."""
-JUMP = {"optimizer": 0.25, "gradient": 0.25, "other": 0.02}
+has; the weight may have changed in any way; or we have set it, and no step is to follow."""
+JUMP = {"optimizer": 0.25, "gradient": 0.25, "other": 0.02, "written": math.inf}
 """A move by more than this share of the weight needs more steps than one."""
 _OWED = 0.93
 
@@ -99,7 +99,11 @@ def relative_gap(old: Tensor, new: Tensor) -> Tensor:
 
 @constants
 def _thresholds(cause: Cause, dtype: torch.dtype, device: torch.device) -> Tensor:
-    limits = [STILL, *[math.inf] * (FINGERPRINT_SIZE - 1), JUMP[cause]]
+    limits = [
+        0.0 if cause == "written" else STILL,
+        *[math.inf] * (FINGERPRINT_SIZE - 1),
+        JUMP[cause],
+    ]
     return torch.tensor(limits, dtype=dtype, device=device)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Tracker:
         self._clock: HostClock | DeviceClock = HostClock()
         self._told, self._captured = 0, False
         self._watch: initial_values.Watch | None = None
+        self._on_reseed: weakref.WeakMethod[Callable[[str], None]] | None = None
         self._reconcile(anew=True)
 
     @property
@@ -83,6 +85,12 @@ class Tracker:
             with _writing():
                 value = value.to(rows)
                 rows.copy_(torch.where(value.isfinite(), value, rows))
+            if self._on_reseed is not None and (method := self._on_reseed()) is not None:
+                method(name)
+
+    def watch_start(self, method: Callable[[str], None]) -> None:
+        """Until the first update, give `method` the name of each tensor that a load replaces."""
+        self._on_reseed = weakref.WeakMethod(method)
 
     def _recapture(self, cause: str) -> None:
         if self._captured:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from normparam._torch.modules import buffers_of
+from normparam._torch.runtime import map_leaves, other_versions
 from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.use.attributes import AttributeSync, caches_of
@@ -64,6 +65,34 @@ def _overridden(tracker: Tracker, index: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _backward_only_inside(sharded: Sequence[nn.Module]) -> Iterator[None]:
+    """FSDP2 gathers its weights again for backward, where no version shows that they changed."""
+    is_open = True
+
+    def check(_: Tensor) -> None:
+        if not is_open:
+            raise RuntimeError(
+                "This forward pass ran inside swapped(), and its weights are gone. Call backward "
+                "inside the block, or run the forward pass under torch.no_grad()."
+            )
+
+    def mark(leaf: object) -> None:
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(check)
+
+    def after_forward(module: nn.Module, inputs: object, output: object) -> None:
+        map_leaves(mark, output)
+
+    with contextlib.ExitStack() as undo:
+        for module in sharded:
+            undo.enter_context(module.register_forward_hook(after_forward))
+        try:
+            yield
+        finally:
+            is_open = False
+
+
+@contextlib.contextmanager
 def swapped(tracker: Tracker, index: int) -> Iterator[None]:
     """Make the live model apply one average, then restore its weights and buffers exactly."""
     tracker.require_current()
@@ -79,6 +108,8 @@ def swapped(tracker: Tracker, index: int) -> Iterator[None]:
         undo.enter_context(tracker.blocking("swapped()"))
         undo.enter_context(preserved(tracker, parameters))
         undo.enter_context(_overridden(tracker, index))
+        undo.enter_context(other_versions([*parameters, *tracker.model.buffers()]))
+        undo.enter_context(_backward_only_inside(tracker.inventory.fsdp))
         with torch.no_grad(), autocast_off():
             for record, value in values.items():
                 source, alone = record.source, users[id(record.identity)] == 1
@@ -97,6 +128,45 @@ def swapped(tracker: Tracker, index: int) -> Iterator[None]:
             refresh_all(tracker.model.modules())
         torch.clear_autocast_cache()
         yield
+
+
+class OpenSwap:
+    """A swap to the first average that a callback opens at one event, and closes at another."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._undo: contextlib.ExitStack | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._undo is not None
+
+    def open(self) -> None:
+        if self._undo is None:
+            undo = contextlib.ExitStack()
+            undo.enter_context(swapped(self._tracker, 0))
+            self._undo = undo
+
+    def close(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_open = self.is_open
+        self.close()
+        try:
+            yield
+        finally:
+            if was_open:
+                self.open()
+
+    @contextlib.contextmanager
+    def nested(self, index: int) -> Iterator[None]:
+        """The user's own swap, which may come while this one is open."""
+        with self.paused(), swapped(self._tracker, index):
+            yield
 
 
 @autocast_off()
