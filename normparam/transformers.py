@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 try:
@@ -20,12 +20,17 @@ except ImportError as error:
     ) from error
 
 from normparam._torch.frames import trainer_call
-from normparam.averaging.callbacks import CallbackCore, load_live
-from normparam.averaging.model_average import ModelAverage
+from normparam._torch.wrappers import unwrap
+from normparam.averaging import callbacks
+from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
+from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.options import Beta
 from normparam.averaging.schedules import ramp
-from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.containers import TRAINER_FILE
+from normparam.checkpoints.disk import trainer_file
+from normparam.checkpoints.disk.trainer_file import Stored
+from normparam.weights.blending import is_codes
+from normparam.weights.naming import layers_of
 
 __all__ = ["ModelAverageCallback"]
 
@@ -33,8 +38,26 @@ __all__ = ["ModelAverageCallback"]
 _RAMP = ramp()
 
 
-def _is_frozen(name: str, tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+def _is_fixed(frozen: bool, quantized: Collection[str], name: str, tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter):
+        return frozen and not tensor.requires_grad
+    return name.rpartition(".")[0] in quantized
+
+
+def _fixed_in(model: nn.Module, optimizer: Any) -> Callable[[str, Tensor], bool]:
+    """A filter for what will not move: frozen parameters, and the buffers of quantized layers."""
+    quantized = {
+        path
+        for path, layer in layers_of(model)
+        for name, tensor in (
+            *layer.named_parameters(recurse=False),
+            *layer.named_buffers("", False),
+        )
+        if "weight" in name and is_codes(name, tensor)
+    }
+    # One that the optimizer holds may be thawed later.
+    held = [p for group in optimizer.param_groups for p in group["params"]]
+    return functools.partial(_is_fixed, all(p.requires_grad for p in held), quantized)
 
 
 def _running() -> tuple[Any, str | None]:
@@ -47,24 +70,45 @@ def _running() -> tuple[Any, str | None]:
     )
 
 
-def _stored(folder: str | None) -> dict[str, dict[str, Tensor]]:
-    if folder is None or not Path(folder, TRAINER_FILE).exists():
-        return {}
-    return dict(torch.load(Path(folder, TRAINER_FILE), "cpu", weights_only=True, mmap=True))
+def _resumed(folder: str | None) -> Stored | None:
+    if folder is None:
+        return None
+    try:
+        if stored := trainer_file.read(Path(folder)):
+            return stored
+        cause = f"{folder} has no {TRAINER_FILE}."
+    except trainer_file.StaleError as error:
+        cause = f"{error} It is not used."
+    warnings.warn(
+        f"{cause} The average starts afresh from the checkpoint's weights. To resume one, save "
+        "with this callback and without save_only_model.",
+        stacklevel=3,
+    )
+    return None
+
+
+def _is_the_averages(metric: str, history: list[Mapping[str, Any]]) -> bool:
+    """Whether the logs have `metric` as the average's twin of another."""
+    name = metric if metric.startswith("eval_") else f"eval_{metric}"
+    twins = [name[: at.start()] + name[at.end() :] for at in re.finditer("_average(?=_)", name)]
+    return any(name in row and twin in row for row in history for twin in twins)
 
 
 class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
     """Keep a `ModelAverage`, as `.average`, through training, checkpoints and resumes.
 
-    It updates once per real optimizer step. The first average is the model that the Trainer
-    evaluates and saves, and the one that it is left with when training ends. Each checkpoint gains
-    a file with the averages and the live weights, from which a resumed run goes on.
+    It updates once per real optimizer step. Each checkpoint gains a file from which a resumed run
+    goes on. By default the first average is what the Trainer evaluates, saves and is left with.
 
     Args:
         beta: as for `ModelAverage`, and so are `start_iteration` and `options`. By default it
             rises with the step, as `schedules.ramp()`. Frozen parameters are left out, unless
             `include` or `exclude` is given.
-        evaluate_average: False evaluates, saves and keeps the live weights instead.
+        save: "live" leaves the run as it would be without us, and adds an `average/` folder to
+            each checkpoint and each `save_model`. "average" saves that in the model's place. By
+            default, what `evaluate_average` scores under the usual names.
+        evaluate_average: False evaluates the live weights. "both" does too, and logs the average's
+            metrics beside theirs, as `eval_average_loss` and so on.
     """
 
     def __init__(
@@ -72,13 +116,17 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         beta: Beta = _RAMP,
         start_iteration: int = 0,
         *,
-        evaluate_average: bool = True,
+        save: Save = None,
+        evaluate_average: Evaluate = True,
         **options: Any,
     ) -> None:
+        self._evaluates = evaluates = callbacks.check_choices(save, evaluate_average)
         self._core = CallbackCore(beta=beta, start_iteration=start_iteration, **options)
-        self._evaluate_average = evaluate_average
+        self._saves_average = save == "average" or (save is None and evaluates is True)
+        self._adds_folders = save == "live" or (save is None and evaluates == "both")
         self._chooses = not options.keys() & {"include", "exclude"}
         self._undo = contextlib.ExitStack()
+        self._has_ended = False
 
     @property
     def average(self) -> ModelAverage | None:
@@ -87,78 +135,161 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
     ) -> None:
-        self._undo.close()  # an earlier run may have been interrupted
+        self._undo.close()
         (trainer, folder), core = _running(), self._core
         if sum(isinstance(c, ModelAverageCallback) for c in trainer.callback_handler.callbacks) > 1:
             raise ValueError(
                 "A Trainer takes one ModelAverageCallback. For several averages, give it a list "
                 "as beta."
             )
-        stored = _stored(folder)
-        if folder is not None and not stored:
-            warnings.warn(
-                f"{folder} has no {TRAINER_FILE}, so the average starts afresh from its weights. "
-                "To resume one, save with this callback and without save_only_model.",
-                stacklevel=2,
-            )
+        stored = _resumed(folder) or Stored({}, {})
         if self._chooses:
-            # One that the optimizer holds may be thawed later.
-            held = [p for group in optimizer.param_groups for p in group["params"]]
-            core.arguments["exclude"] = _is_frozen if all(p.requires_grad for p in held) else None
-        load_live(model, stored.get("live", {}))
-        core.average, core.loaded = None, stored.get("average", {})
+            core.arguments["exclude"] = _fixed_in(model, optimizer)
+        load_live(model, stored.live)
+        core.average, core.loaded, self._has_ended = None, stored.average, False
+        core.forget_weights()
         core.attach(model, optimizer)
         self._undo.callback(core.detach)
         # No event comes before an evaluation or a save.
-        self._wrap(trainer, "save_model", functools.partial(self._save, args))
-        if self._evaluate_average:
-            for name in ("evaluate", "predict"):
-                self._wrap(trainer, name, functools.partial(self._evaluate, model))
+        self._wrap(trainer, "save_model", self._save)
+        if self._evaluates is True:
+            self._wrap(trainer, "predict", self._on_average)
+        if self._evaluates:
+            self._wrap(
+                trainer, "evaluate", self._on_average if self._evaluates is True else self._both
+            )
 
     def _wrap(self, trainer: Any, name: str, around: Callable[..., Any]) -> None:
-        own, method = vars(trainer), getattr(trainer, name)
-        if name in own:
-            self._undo.callback(own.__setitem__, name, method)
-        else:
-            self._undo.callback(own.pop, name)
-        own[name] = functools.wraps(method)(functools.partial(around, method))
+        method = getattr(trainer, name)
 
-    def _evaluate(self, model: nn.Module, run: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        with self._core.evaluating(model):
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._still_applies(trainer):
+                return around(trainer, method, *args, **kwargs)
+            self._undo.close()
+            return method(*args, **kwargs)
+
+        self._undo.enter_context(shadowed(trainer, name, wrapper))
+
+    def _still_applies(self, trainer: Any) -> bool:
+        """No event tells of a run that was interrupted, nor of weights that are loaded after it."""
+        if not self._has_ended:
+            return (trainer_call() or [None])[0] is trainer
+        own = None if self.average is None else self.average.module
+        if own is not None and unwrap(own) is unwrap(trainer.model) and self._core.is_of(own):
+            return True
+        warnings.warn(
+            "The model's weights have changed since train(), so its average is no longer "
+            "evaluated or saved beside it. It is still the callback's .average.",
+            stacklevel=3,
+        )
+        return False
+
+    def _on_average(self, trainer: Any, run: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        callbacks.to_eval_point([trainer.optimizer])
+        if self._has_ended:
+            self._core.note_weights()  # which that may have moved
+        with self._core.evaluating():
             return run(*args, **kw)
+
+    def _both(self, trainer: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Score the average unseen, and add its metrics to those that the live model logs."""
+        given = dict(zip(("eval_dataset", "ignore_keys", "metric_key_prefix"), args, strict=False))
+        given |= kwargs
+        data, prefix = given.get("eval_dataset"), f"{given.get('metric_key_prefix', 'eval')}_"
+        if isinstance(trainer.eval_dataset if data is None else data, dict):
+            return run(*args, **kwargs)  # which calls this again for each
+        with (
+            callbacks.same_random_numbers(trainer.args.device),
+            shadowed(trainer, "log", lambda *_, **__: None),
+            shadowed(trainer.callback_handler, "call_event", lambda *_, **__: trainer.control),
+        ):
+            metrics = self._on_average(trainer, run, *args, **kwargs)
+        added = {
+            key.replace(prefix, f"{prefix}average_", 1): value
+            for key, value in metrics.items()
+            if key.startswith(prefix)
+        }
+        for key in added.keys() & metrics.keys():
+            raise ValueError(
+                f"{key} would name both a metric and the average's. Rename that metric."
+            )
+        log = trainer.log
+
+        def log_both(logs: dict[str, Any], *rest: Any, **options: Any) -> None:
+            logs.update(added if logs.keys() & metrics.keys() else {})
+            log(logs, *rest, **options)
+
+        with shadowed(trainer, "log", log_both):
+            return run(*args, **kwargs) | added
 
     def _save(
         self,
-        args: Any,
+        trainer: Any,
         save: Callable[..., None],
+        /,
         output_dir: str | None = None,
         *rest: Any,
         **kwargs: Any,
     ) -> None:
-        core = self._core
-        with core.saving(self._evaluate_average):
+        core, args = self._core, trainer.args
+        folder = Path(args.output_dir if output_dir is None else output_dir)
+        is_checkpoint = output_dir is not None and bool(kwargs.get("_internal_call"))
+        if self._adds_folders:  # first, since saving may push the folder to the hub
+            self._save_averages(trainer, save, folder, is_checkpoint)
+        with core.saving(0 if self._saves_average else None):
             save(output_dir, *rest, **kwargs)
-        if output_dir is None or not kwargs.get("_internal_call") or args.save_only_model:
-            return
-        with core.saving(average=False):
-            stored = {"average": core.state(args.should_save)}
-            if self._evaluate_average:
-                stored["live"] = core.live_state(args.should_save)
-        if args.should_save:
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            with atomically(Path(output_dir, TRAINER_FILE)) as scratch, scratch.open("wb") as file:
-                torch.save(stored, file)
+        # The best model may have been scored on the weights that were not saved.
+        is_needed = args.load_best_model_at_end and self._evaluates != self._saves_average
+        if is_checkpoint and (is_needed or not args.save_only_model):
+            with core.saving(None):
+                live = core.live_state(args.should_save) if self._saves_average else {}
+                stored = Stored(core.state(args.should_save), live)
+                if args.should_save:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    trainer_file.write(folder, stored)
+
+    def _save_averages(
+        self, trainer: Any, save: Callable[..., None], folder: Path, is_checkpoint: bool
+    ) -> None:
+        assert self.average is not None
+        for index in range(tracker_of(self.average).count):
+            place = folder / (f"average-{index}" if index else "average")
+            # On resuming, the Trainer takes an adapter in a subfolder for one of the model's own.
+            if is_checkpoint and hasattr(unwrap(trainer.model), "peft_config"):
+                place /= "adapter"
+            with self._core.saving(index):
+                if not trainer.is_fsdp_enabled:
+                    save(str(place), _internal_call=True)
+                    continue
+                # With sharded checkpoints, `save_model` writes nothing.
+                state = trainer.accelerator.get_state_dict(trainer.model)
+                if trainer.args.should_save:
+                    trainer._save(str(place), state_dict=state)  # noqa: SLF001
 
     def on_train_end(
-        self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any
+        self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
     ) -> None:
-        self._undo.close()
-        core = self._core
+        core, keeps_average = self._core, self._saves_average
+        core.detach()
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            core.loaded = _stored(state.best_model_checkpoint).get("average", {})
-            if not core.loaded:  # the Trainer has loaded the scored weights
-                return core.ready(model).restart()
+            keeps_average = self._evaluates is True or (
+                self._evaluates == "both"
+                and _is_the_averages(args.metric_for_best_model, state.log_history)
+            )
+            stored = trainer_file.read(Path(state.best_model_checkpoint))
+            if stored is None:  # the Trainer has loaded the weights that were scored
+                core.ready(model).restart()
+                keeps_average = False
+            else:
+                load_live(model, stored.live)
+                core.loaded = stored.average
         average = core.ready(model)
-        if self._evaluate_average:
+        if keeps_average:
+            callbacks.to_eval_point([optimizer])
             average.copy_to_model()
-        return None
+        if self._adds_folders:  # `save_model` is mostly called after this
+            self._has_ended = True
+            core.note_weights()
+        else:
+            self._undo.close()

@@ -1,8 +1,14 @@
+import os
+
 import lightning
 import pytest
+import schedulefree
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 from oracles import assert_same, loss_of, mlp, snapshot, train
+from ranks import Ranks
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from normparam import ModelAverage
@@ -21,6 +27,10 @@ class Module(lightning.LightningModule):
 
     def validation_step(self, _):
         self.losses.append(loss_of(self.net, 99))
+        self.log("val_loss", self.losses[-1], batch_size=1)
+
+    def predict_step(self, _):
+        return loss_of(self.net, 99)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 3e-3)
@@ -32,7 +42,7 @@ def trainer(folder, callback, epochs=1, others=(), **options):
         accelerator="cpu",
         default_root_dir=folder,
         max_epochs=epochs,
-        callbacks=[callback, *others],
+        callbacks=[each for each in (callback, *others) if each],
         **quiet,
         **options,
     )
@@ -100,3 +110,110 @@ def test_a_checkpoint_of_weights_only_validates_at_its_score(tmp_path, same_trai
         module, runner = Module(5), trainer(tmp_path, ModelAverageCallback(0.8, 1))
     runner.validate(module, DataLoader([0]), ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
     torch.testing.assert_close(module.losses[-1], score)
+
+
+class Noisy(Module):
+    def training_step(self, step):
+        return super().training_step(step) * torch.rand(())
+
+
+def run(folder, callback, module, others=(), resume=None, **options):
+    runner = trainer(folder, callback, 3, others, **options)
+    runner.fit(module, DataLoader(range(4)), DataLoader([0]), ckpt_path=resume)
+    return runner
+
+
+def test_saving_live_and_scoring_both_leaves_the_run_alone(tmp_path):
+    callback = ModelAverageCallback(0.8, 1, submodule="net", save="live", evaluate_average="both")
+    plain, runner = (run(tmp_path, each, Noisy()) for each in (None, callback))
+    theirs, ours = (
+        torch.load(each.checkpoint_callback.best_model_path) for each in (plain, runner)
+    )
+    assert_same(ours["state_dict"], theirs["state_dict"])
+    assert ours["loops"] == theirs["loops"]
+    expected = {
+        "val_loss": plain.callback_metrics["val_loss"],
+        "val_average_loss": loss_of(callback.average.averaged_model, 99),
+    }
+    torch.testing.assert_close(dict(runner.callback_metrics), expected)
+    (found,) = runner.validate(runner.lightning_module, DataLoader([0]), verbose=False)
+    assert found == pytest.approx({name: value.item() for name, value in expected.items()})
+
+
+@pytest.mark.parametrize(
+    ("save", "evaluate", "monitor"),
+    [
+        ("average", True, "val_loss"),
+        ("average", "both", "val_average_loss"),
+        ("live", "both", "val_loss"),
+    ],
+)
+def test_the_best_checkpoint_loads_at_its_score_and_resumes(tmp_path, save, evaluate, monitor):
+    def make():
+        return ModelAverageCallback(0.8, 1, submodule="net", save=save, evaluate_average=evaluate)
+
+    saver = ModelCheckpoint(tmp_path, "{epoch}", monitor, save_top_k=-1)
+    run(tmp_path, whole := make(), Module(), [saver])
+    best = Module.load_from_checkpoint(saver.best_model_path)
+    torch.testing.assert_close(loss_of(best.net, 99), saver.best_model_score)
+    run(tmp_path / "rest", resumed := make(), Module(1), resume=tmp_path / "epoch=0.ckpt")
+    assert_same(snapshot(resumed.average), snapshot(whole.average))
+
+
+def test_weights_that_are_not_the_scored_ones_are_told(tmp_path):
+    saver, callback = ModelCheckpoint(tmp_path, monitor="val_loss"), ModelAverageCallback(0.8, 1)
+    with pytest.warns(UserWarning, match="will give the live weights") as caught:
+        runner = run(tmp_path, callback, module := Module(), [saver])
+    assert sum("will give" in str(each.message) for each in caught) == 1
+    expected, data = loss_of(callback.average.averaged_model.net, 99), DataLoader([0])
+    loaded = Module.load_from_checkpoint(saver.best_model_path)
+    with pytest.warns(UserWarning, match="no average of this model"):
+        assert_same(runner.predict(loaded, data), [loss_of(loaded.net, 99).detach()])
+    torch.testing.assert_close(runner.predict(module, data), [expected])
+    module.load_state_dict(Module(7).state_dict())
+    torch.testing.assert_close(runner.predict(module, data), [loss_of(Module(7).net, 99)])
+
+
+def test_a_schedule_free_run_is_unchanged(tmp_path):
+    class Free(Module):
+        def configure_optimizers(self):
+            self.optimizer = schedulefree.AdamWScheduleFree(self.parameters(), 0.01)
+            return self.optimizer
+
+        def on_train_epoch_start(self):
+            self.optimizer.train()
+
+        def on_validation_start(self):
+            self.optimizer.eval()
+
+    runs = [run(tmp_path, each, Free()) for each in (None, ModelAverageCallback(0.8, 1))]
+    assert_same(*(dict(each.lightning_module.named_parameters()) for each in runs))
+
+
+class Sharded(Module):
+    def configure_model(self):
+        if not hasattr(self.net, "reshard"):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def on_two_ranks(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_PORT="1")
+    found = []
+    for resume in (None, folder / "epoch=0.ckpt"):
+        callback = ModelAverageCallback(0.8, 1, submodule="net", evaluate_average="both")
+        saver = ModelCheckpoint(folder / "rest" if resume else folder, "{epoch}", save_top_k=-1)
+        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+        options = {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+        runner = run(folder, callback, Sharded(), [saver], resume, **options)
+        found.append(runner.callback_metrics["val_average_loss"])
+    expected = ModelAverage(mlp(), 0.8, 1)
+    train(expected, 12, after=expected.update_average)
+    torch.testing.assert_close(found, [loss_of(expected.averaged_model, 99)] * 2)
+
+
+def test_fsdp2(tmp_path_factory, tmp_path):
+    ranks = Ranks(tmp_path_factory)
+    try:
+        ranks.run(on_two_ranks, tmp_path)
+    finally:
+        ranks.stop()

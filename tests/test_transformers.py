@@ -18,6 +18,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from normparam import fold
+from normparam.checkpoints import average
 from normparam.transformers import ModelAverageCallback
 
 TEXT = torch.randint(20, (48, 6), generator=torch.Generator().manual_seed(0))
@@ -171,8 +172,8 @@ def test_the_live_weights_can_be_scored_and_kept_instead(tmp_path):
     live = loss_of(gpt(), path.steps[6])
     found = [scores(trainer)[-1], loss_of(reopened(gpt, tmp_path / "checkpoint-6"))]
     assert [*found, loss_of(trainer.model)] == pytest.approx([live] * 3, abs=1e-5)
-    average = dict(callback.average.averaged_model.named_parameters())
-    torch.testing.assert_close(average, path.ema(0.7, range(1, 7)))
+    mean = dict(callback.average.averaged_model.named_parameters())
+    torch.testing.assert_close(mean, path.ema(0.7, range(1, 7)))
 
 
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
@@ -212,7 +213,7 @@ def test_a_step_that_the_scaler_skips_does_not_count(tmp_path, optim):
 
 def test_what_cannot_be_done_is_told(tmp_path):
     trainer_for(tmp_path, gpt(), max_steps=2).train()
-    with pytest.warns(UserWarning, match="has no model_average.pt.*starts afresh"):
+    with pytest.warns(UserWarning, match=r"has no model_average.pt.*starts afresh"):
         trainer_for(tmp_path, gpt(), ModelAverageCallback(), max_steps=4).train(True)
     with pytest.raises(RuntimeError, match="has 1 averages, not 2"):
         trainer_for(tmp_path, gpt(), ModelAverageCallback([0.5, 0.9])).train(True)
@@ -222,6 +223,9 @@ def test_what_cannot_be_done_is_told(tmp_path):
         ModelAverageCallback(2.0)
     with pytest.raises(TypeError, match="decay"):
         ModelAverageCallback(decay=0.9)
+    for choice in ({"save": "both"}, {"evaluate_average": "false"}):
+        with pytest.raises(ValueError, match="is not allowed"):
+            ModelAverageCallback(**choice)
 
 
 def test_training_again_after_an_interruption_updates_once_a_step(tmp_path):
@@ -232,6 +236,152 @@ def test_training_again_after_an_interruption_updates_once_a_step(tmp_path):
         trainer.train()
     trainer.train(True)
     assert callback.average.num_updates_tracked == 6
+
+
+def files_of(folder):
+    names = ["model.safetensors", "adapter_model.safetensors", "optimizer.pt"]
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
+def logged(trainer, name):
+    return [row[name] for row in trainer.state.log_history if name in row]
+
+
+@pytest.mark.parametrize("build", [gpt, adapted])
+def test_saving_live_and_scoring_both_leaves_the_run_alone(tmp_path, build):
+    plain, path, seen = trainer_for(tmp_path / "plain", build()), Trail(), TrainerCallback()
+    seen.on_evaluate = mock.Mock(return_value=None)
+    plain.train()
+    callback = ModelAverageCallback([0.7, 0.9], save="live", evaluate_average="both")
+    trainer = trainer_for(tmp_path, build(), callback, path, seen)
+    trainer.train()
+    assert_same(trainer.model.state_dict(), plain.model.state_dict())
+    assert files_of(tmp_path / "checkpoint-6") == files_of(tmp_path / "plain/checkpoint-6")
+    assert scores(trainer) == scores(plain)
+    expected = [loss_of(build(), path.ema(0.7, range(1, n + 1))) for n in (2, 4, 6)]
+    assert logged(trainer, "eval_average_loss") == pytest.approx(expected, abs=1e-5)
+    told = [call.kwargs["metrics"]["eval_average_loss"] for call in seen.on_evaluate.call_args_list]
+    assert told == logged(trainer, "eval_average_loss")
+    trainer.save_model(tmp_path / "final")
+    inner = "/adapter" * (build is adapted)
+    folders = [f"checkpoint-4/average{inner}", "final/average", "final/average-1", "final"]
+    slower = loss_of(build(), path.ema(0.9, range(1, 7)))
+    assert [loss_of(reopened(build, tmp_path / name)) for name in folders] == pytest.approx(
+        [*expected[1:], slower, scores(plain)[-1]], abs=1e-5
+    )
+    metrics = trainer.evaluate({"a": DATA[:8]})
+    assert metrics["eval_a_average_loss"] == pytest.approx(expected[-1], abs=1e-5)
+
+    without = trainer_for(tmp_path / "without", build())
+    without.train(str(tmp_path / "checkpoint-4"))
+    assert_same(without.model.state_dict(), plain.model.state_dict())
+    trainer.model.load_state_dict(build().state_dict())
+    with pytest.warns(UserWarning, match="changed since train"):
+        trainer.save_model(tmp_path / "other")
+    assert not (tmp_path / "other/average").exists()
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+@pytest.mark.parametrize("metric", ["loss", "average_loss"])
+@pytest.mark.parametrize("save", ["average", "live"])
+def test_either_score_can_choose_the_best_model(tmp_path, save, metric, only_model):
+    callback = ModelAverageCallback(0.7, save=save, evaluate_average="both")
+    arguments = BEST | {"metric_for_best_model": metric, "save_only_model": only_model}
+    trainer = trainer_for(tmp_path, gpt(), callback, **arguments)
+    trainer.train()
+    assert loss_of(trainer.model) == pytest.approx(max(logged(trainer, f"eval_{metric}")), abs=1e-5)
+
+
+@pytest.mark.parametrize("version", ["now", "0.2"])
+def test_a_file_that_is_not_of_these_weights_is_not_used(tmp_path, version):
+    path, file = Trail(), tmp_path / "checkpoint-4/model_average.pt"
+    trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7), path).train()
+    if version == "0.2":
+        stored = torch.load(file)
+        torch.save({key: stored[key] for key in ("average", "live")}, file)
+    trainer_for(tmp_path / "a", gpt(), ModelAverageCallback(0.7), again := Trail()).train(
+        str(file.parent)
+    )
+    assert_same(again.steps[-1], path.steps[-1])
+    trainer_for(tmp_path, gpt(), plain := Trail(), learning_rate=0.01).train()
+    trainer = trainer_for(tmp_path / "b", gpt(), ModelAverageCallback(0.7), resumed := Trail())
+    with pytest.warns(UserWarning, match="other weights.*not used"):
+        trainer.train(str(file.parent))
+    assert_same(resumed.steps[0], plain.steps[4])
+    file.write_bytes(file.read_bytes()[:999])
+    with pytest.raises(ValueError, match=r"model_average\.pt is cut off"):
+        trainer.train(str(file.parent))
+
+
+@pytest.mark.parametrize("build", [gpt, adapted])
+def test_the_mean_of_its_checkpoints(tmp_path, build):
+    trainer_for(tmp_path / "run", build(), ModelAverageCallback(0.7)).train()
+    trainer_for(tmp_path / "live", build(), ModelAverageCallback(0.7, save="live")).train()
+    with pytest.warns(UserWarning, match="already averages.*key='live'"):
+        average(tmp_path / "run", tmp_path / "lagging")
+    average(tmp_path / "run", tmp_path / "ours", key="live")
+    average(tmp_path / "live", tmp_path / "theirs")
+    lagging, ours, theirs = (files_of(tmp_path / name) for name in ("lagging", "ours", "theirs"))
+    assert lagging != ours == theirs
+    assert not (tmp_path / "theirs/average").exists()
+
+
+def test_an_interrupted_run_leaves_no_average_in_the_way(tmp_path):
+    stop = TrainerCallback()
+    stop.on_save = mock.Mock(side_effect=KeyboardInterrupt)
+    trainer = trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7), stop)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.model.load_state_dict(gpt().state_dict())
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(gpt()), abs=1e-6)
+    assert not {"evaluate", "predict", "save_model"} & vars(trainer).keys()
+
+
+@pytest.mark.parametrize("evaluate", [True, "both"])
+def test_a_schedule_free_run_is_unchanged(tmp_path, evaluate):
+    arguments = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+    trainer_for(tmp_path, gpt(), plain := Trail(), **arguments).train()
+    callback = ModelAverageCallback(0.7, evaluate_average=evaluate)
+    trainer = trainer_for(tmp_path / "ours", gpt(), callback, path := Trail(), **arguments)
+    trainer.train()
+    assert_same(path.steps, plain.steps)
+    last = scores(trainer)[-1]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(last, abs=1e-6)
+
+
+def test_a_quantized_base_is_not_stored(tmp_path):
+    class Quantized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(9, 1, dtype=torch.uint8), False)
+            self.register_buffer("scales", torch.ones(9))
+
+        def _save_to_state_dict(self, state, prefix, keep_vars):
+            super()._save_to_state_dict(state, prefix, keep_vars)
+            state[f"{prefix}weight.absmax"] = torch.ones(9)
+
+    model = adapted()
+    model.base_model.model.transformer.packed = Quantized()
+    trainer_for(tmp_path, model, ModelAverageCallback(), max_steps=2).train()
+    stored = torch.load(tmp_path / "checkpoint-2/model_average.pt")
+    assert [key for key in (*stored["live"], *stored["average"]) if "packed" in key] == []
+
+
+def test_the_loss_may_swap_the_average_in(tmp_path):
+    class Distilling(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            result = super().compute_loss(model, inputs, *args, **kwargs)
+            with torch.no_grad(), callback.average.swapped(1) as teacher:
+                seen.append(teacher.transformer.ln_f.bias.clone())
+            return result
+
+    seen, path, callback = [], Trail(), ModelAverageCallback([0.7, 0.9])
+    trainer = trainer_for(tmp_path, gpt(), callback, path, kind=Distilling)
+    trainer.train()
+    torch.testing.assert_close(seen[-1], path.ema(0.9, range(1, 7))["transformer.ln_f.bias"])
+    assert scores(trainer)[-1] == pytest.approx(
+        loss_of(gpt(), path.ema(0.7, range(1, 7))), abs=1e-5
+    )
 
 
 def sharding(kind):
@@ -287,6 +437,14 @@ def on_two_ranks(rank, folder, fsdp):
     assert_same(*runs)
     if fsdp != "SHARDED_STATE_DICT":
         assert loss_of(reopened(gpt, folder / "checkpoint-6")) == pytest.approx(expected[-1])
+    AcceleratorState._reset_state(reset_partial_state=True)
+    callback = ModelAverageCallback(0.7, save="live", evaluate_average="both")
+    with sharding(fsdp) if fsdp else mock.MagicMock():
+        trainer = trainer_for(folder / "live", gpt(), callback, ddp_backend="gloo", save_steps=6)
+    trainer.train()
+    dist.barrier()
+    found = loss_of(reopened(gpt, folder / "live/checkpoint-6/average"))
+    assert [found, logged(trainer, "eval_average_loss")[-1]] == pytest.approx([expected[-1]] * 2)
 
 
 @pytest.fixture(scope="module")

@@ -3,18 +3,81 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
+import numpy
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from normparam._checks import not_allowed
 from normparam._torch.modules import Load
-from normparam._torch.wrappers import is_sharded, sharded_like, whole
+from normparam._torch.wrappers import is_fsdp, is_sharded, local, sharded_like, whole
+from normparam.averaging.core.sources import reshard
 from normparam.averaging.io import saving
-from normparam.averaging.model_average import ModelAverage, refresh, tracker_of
+from normparam.averaging.model_average import ModelAverage, open_swap_of, refresh, tracker_of
 from normparam.averaging.use import swapping
+from normparam.checkpoints.native import SETTINGS_KEY
+from normparam.weights.computed import computed_in
+
+Save = Literal["average", "live"] | None
+Evaluate = bool | Literal["both"]
+_SAMPLE = 64
+
+
+def check_choices(save: object, evaluate: object) -> Evaluate:
+    """Raise unless both are known. Returns the second in plain form."""
+    if save not in ("average", "live", None):
+        raise not_allowed("save", save, '"average" or "live"')
+    if isinstance(evaluate, str) and evaluate != "both":
+        raise not_allowed("evaluate_average", evaluate, 'True, False or "both"')
+    return "both" if evaluate == "both" else bool(evaluate)
+
+
+@contextlib.contextmanager
+def same_random_numbers(device: torch.device) -> Iterator[None]:
+    """The block leaves every global generator as it was. A DataLoader alone draws from torch's."""
+    states = random.getstate(), numpy.random.get_state()
+    others = [device] * (device.type != "cpu")
+    try:
+        with torch.random.fork_rng(others, device_type=device.type):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def shadowed(owner: Any, name: str, value: object) -> Iterator[None]:
+    """Inside the block, this object has another value for an attribute or a method."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def to_eval_point(optimizers: Iterable[Any]) -> list[Any]:
+    """Call `eval` on schedule-free optimizers, and return those.
+
+    That moves the live weights, so it must not wait until the model holds an average.
+    """
+    found = [each for each in optimizers if callable(getattr(each, "eval", None))]
+    for optimizer in found:
+        optimizer.eval()
+    return found
+
+
+def _sample(model: nn.Module) -> list[Tensor]:
+    reshard([module for module in model.modules() if is_fsdp(module)])
+    flats = (local(parameter).detach().flatten() for parameter in model.parameters())
+    return [flat[:: len(flat) // _SAMPLE + 1].to("cpu", copy=True) for flat in flats]
 
 
 class CallbackCore:
@@ -28,7 +91,7 @@ class CallbackCore:
         self.loaded: Mapping[str, Tensor] = {}
         """State that waits for the average to be built."""
         self._handle: RemovableHandle | None = None
-        self._swap: contextlib.ExitStack | None = None
+        self._left: list[Tensor] | None = None
 
     def ready(self, model: nn.Module) -> ModelAverage:
         """The average, built only now that the model is on its devices and has its weights."""
@@ -60,22 +123,39 @@ class CallbackCore:
             self._handle.remove()
         self._handle = None
 
-    def swap_in(self, model: nn.Module) -> None:
-        """Have the model apply the first average, if there is one yet, until `swap_out`."""
-        if self._swap is None and (self.average is not None or self.loaded):
-            swap = contextlib.ExitStack()
-            swap.enter_context(self.ready(model).swapped())
-            self._swap = swap
+    def note_weights(self) -> None:
+        """The trainer hands the model back to its user, who may load other weights into it."""
+        self._left = None if self.average is None else _sample(self.average.module)
+
+    def forget_weights(self) -> None:
+        self._left = None
+
+    def is_of(self, model: nn.Module) -> bool:
+        """Whether the average is of this model, with the weights that were noted if any were."""
+        if self.average is None or self.average.module is not model:
+            return False
+        if self._left is None or open_swap_of(self.average).is_open:
+            return True
+        now = _sample(model)
+        return len(now) == len(self._left) and all(
+            new.shape == old.shape and torch.allclose(new, old.to(new), 0, 0, equal_nan=True)
+            for new, old in zip(now, self._left, strict=True)
+        )
+
+    def swap_in(self) -> None:
+        """Have the model apply the first average until `swap_out`."""
+        assert self.average is not None
+        open_swap_of(self.average).open()
 
     def swap_out(self) -> None:
-        swap, self._swap = self._swap, None
-        if swap is not None:
-            swap.close()
+        if self.average is not None:
+            open_swap_of(self.average).close()
 
     @contextlib.contextmanager
-    def evaluating(self, model: nn.Module) -> Iterator[None]:
-        inside = self._swap is not None
-        self.swap_in(model)
+    def evaluating(self) -> Iterator[None]:
+        assert self.average is not None
+        inside = open_swap_of(self.average).is_open
+        self.swap_in()
         try:
             yield
         finally:
@@ -83,19 +163,14 @@ class CallbackCore:
                 self.swap_out()
 
     @contextlib.contextmanager
-    def saving(self, average: bool) -> Iterator[None]:
-        """The model holds its own weights, or the `average`, in a form that can be saved."""
-        inside = self._swap is not None
-        self.swap_out()
-        try:
-            if average and self.average is not None:
-                with swapping.as_live(tracker_of(self.average), 0, in_place=True):
-                    yield
-            else:
-                yield
-        finally:
-            if inside and self.average is not None:
-                self.swap_in(self.average.module)
+    def saving(self, index: int | None) -> Iterator[None]:
+        """The model holds that average, or its own weights, in a form that can be saved."""
+        with contextlib.ExitStack() as undo:
+            if self.average is not None:
+                undo.enter_context(open_swap_of(self.average).paused())
+                if index is not None:
+                    undo.enter_context(swapping.as_live(tracker_of(self.average), index, True))
+            yield
 
     def state(self, wanted: bool = True) -> dict[str, Tensor]:
         """The averages and their clock. Every rank must ask, even if it has not `wanted` them."""
@@ -108,12 +183,15 @@ class CallbackCore:
         assert self.average is not None
         tracker = tracker_of(self.average)
         tracker.inventory.reshard()
-        behind = {id(p) for r in tracker.stored for p in r.source.parameters()}
+        sources = [record.source for record in tracker.stored]
+        behind = {id(t) for source in sources for t in (*source.raws(), *source.parameters())}
+        normalized = (layer for layer in tracker.inventory.modules if computed_in(layer))
+        behind.update(id(buffer) for layer in normalized for buffer in layer.buffers())
         state = {
             key: value.detach()
             for key, value in tracker.model.state_dict(keep_vars=True).items()
-            if isinstance(value, Tensor)
-            and (id(value) in behind or not isinstance(value, nn.Parameter))
+            # Our norms' settings go with their state.
+            if id(value) in behind or ("parametrizations." in key and key.endswith(SETTINGS_KEY))
         }
         return _gathered(state, wanted)
 

@@ -7,7 +7,7 @@ import torch
 from commanding import run
 from oracles import plain_mlp, train
 
-from normparam import ModelAverage
+from normparam import ModelAverage, schedules
 
 diffusers = pytest.importorskip("diffusers", reason="run make test-peers")
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -104,4 +104,12 @@ def test_an_average_goes_on_from_its_ema_model():
     ours.load_average(theirs.state_dict())
     train(model, 3, after=lambda: (theirs.step(model.parameters()), ours.update_average()))
     assert ours.num_updates_tracked == 15
+    torch.testing.assert_close(list(ours.averaged_model.parameters()), theirs.shadow_params)
+
+
+def test_the_manuals_recipe_matches_its_ema_model():
+    model = plain_mlp()
+    theirs = diffusers.EMAModel(model.parameters(), decay=0.6)
+    ours = ModelAverage(model, schedules.ramp(0.6), 1)
+    train(model, 20, after=lambda: (theirs.step(model.parameters()), ours.update_average()))
     torch.testing.assert_close(list(ours.averaged_model.parameters()), theirs.shadow_params)
