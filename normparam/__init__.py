@@ -11,6 +11,7 @@ from normparam.spectral.apply import apply_spectral_norm
 from normparam.spectral.conv_norm import ConvSpectralNorm
 from normparam.spectral.estimates import norms
 from normparam.spectral.matrix_norm import SN, SpectralNorm
+from normparam.spectral.monitor import NormMonitor
 from normparam.spectral.raw import raw_weights
 from normparam.spectral.scaled import ScaledLR
 from normparam.spectral.sync.follower import connect as _connect
@@ -24,6 +25,7 @@ __all__ = [
     "SN",
     "ConvSpectralNorm",
     "ModelAverage",
+    "NormMonitor",
     "ScaledLR",
     "SpectralNorm",
     "advance",

@@ -38,9 +38,14 @@ __all__ = ["ModelAverageCallback"]
 _RAMP = ramp()
 
 
+# Pickled averages name these two filters.
+def _is_frozen(name: str, tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+
+
 def _is_fixed(frozen: bool, quantized: Collection[str], name: str, tensor: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter):
-        return frozen and not tensor.requires_grad
+        return frozen and _is_frozen(name, tensor)
     return name.rpartition(".")[0] in quantized
 
 

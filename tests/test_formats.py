@@ -1,6 +1,8 @@
 """What each released format version stored still opens, gives the same outputs, and trains on."""
 
 import copy
+import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -110,3 +112,10 @@ def test_chunks_and_slack_apply_the_weights_that_they_did():
     loaded.load_state_dict(state)
     for model in (unpickled, loaded):
         torch.testing.assert_close([layer.weight for layer in model], weights)
+
+
+def test_the_functions_that_pickles_name_are_there():
+    page = (Path(__file__).parents[1] / "docs" / "formats.md").read_text()
+    names = re.findall(r"`(normparam(?:\.\w+)+)\.(\w+)`", page.partition("## Pickles")[2])
+    assert len(names) > 2
+    assert [each for each in names if not hasattr(importlib.import_module(each[0]), each[1])] == []

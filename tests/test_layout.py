@@ -133,8 +133,9 @@ def test_only_a_norm_writes_its_state():
     field = r"\.(stage|moderate|spec|vectors|fingerprint|correction|target)"
     write = rf"\b(self|norm|member|each|own){field}( [-+*/|&]?= |(\.data)?\.[a-z_]+_\()"
     assert files_with(write) == {"spectral.base", "spectral.norm"}
-    # That of `external_state` belongs to the caller.
-    assert files_with(r"(?<!def )step_in_place\(") == {"spectral.norm", "spectral.external_state"}
+    # That of `external_state` belongs to the caller, and a monitor's is its own.
+    steppers = {"spectral.norm", "spectral.external_state", "spectral.monitor"}
+    assert files_with(r"(?<!def )step_in_place\(") == steppers
 
 
 def test_global_hooks_are_installed_from_sync_alone():

@@ -60,6 +60,12 @@ def rows_of_length(rows: Tensor, length: Tensor) -> Tensor:
     return torch._weight_norm(rows, length, 0)
 
 
+def when_traced(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def version_of(tensor: Tensor) -> int:
     """A count of in-place writes. It misses fused optimizers, and writes through `.data`."""
     return tensor._version

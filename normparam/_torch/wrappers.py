@@ -41,7 +41,7 @@ def is_sharded(tensor: object) -> TypeGuard[DTensor]:
 
 
 def is_unloaded_extra_state(value: object) -> bool:
-    """Whether `value` is what `set_model_state_dict` passes for extra state that it was not given."""
+    """Whether `value` is what `set_model_state_dict` passes for extra state that it lacks."""
     return _is_a(value, "torch.distributed.checkpoint.state_dict", "_EXTRA_STATE")
 
 

@@ -47,6 +47,9 @@ class Follower(Protocol):
     def runs_unbound(self, member: Parametrization, consequence: str) -> None:
         """It is about to run, and was never registered."""
 
+    def is_first_other_size(self, member: Parametrization) -> bool:
+        """Its convolution runs on another size than its own. True only the first time."""
+
     def raw_written(self, plist: ParametrizationList) -> None:
         """The list's raw tensors may have been overwritten."""
 

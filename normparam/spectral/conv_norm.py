@@ -40,8 +40,9 @@ class ConvSpectralNorm(Norm):
     map from input to output.
 
     Args:
-        input_size: the input's spatial size, as one number or one per axis. The layer then
-            refuses inputs that the result does not hold for. None covers every size.
+        input_size: the input's spatial size, as one number or one per axis. A certified layer then
+            refuses inputs that the result does not hold for, and any other warns once. None
+            covers every size.
         target: as for `SpectralNorm`, and so are the arguments not listed here.
         method: "certified" never exceeds the target. "power" needs `input_size`, and tracks the
             norm from below.

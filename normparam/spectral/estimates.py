@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +58,12 @@ def norms(model: nn.Module) -> dict[str, Tensor]:
         for member in members_of(plist)
         if isinstance(member, Norm)
     }
+    if not members:
+        warnings.warn(
+            "The model has none of normparam's spectral norms, so norms() is empty. To follow any "
+            "model's norms, use normparam.NormMonitor(model).",
+            stacklevel=2,
+        )
     found, groups = {}, collections.defaultdict(list)
     for path, norm in members.items():
         if norm.stage == "empty":

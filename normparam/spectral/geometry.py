@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from normparam._torch.layer_class import base_class
 from normparam._torch.modules import PADDING_LIST
+from normparam._torch.runtime import when_traced
 from normparam.linalg.conv_geometry import Axis, Geometry, covers, per_axis
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.base import Parametrization
@@ -46,26 +49,33 @@ def check_unchanged(layer: Any, known: Geometry) -> None:
         )
 
 
-def _operators(layer: Any) -> list[tuple[NormSpec, Geometry]]:
+def _operators(layer: Any) -> list[tuple[Parametrization, NormSpec, Geometry]]:
     members = [m for m in layer.parametrizations["weight"] if isinstance(m, Parametrization)]
-    specs = [member.stored_action() for member in members]
-    return [(s, s.conv) for s in specs if isinstance(s, NormSpec) and s.conv is not None]
+    pairs = [(member, member.stored_action()) for member in members]
+    return [(m, s, s.conv) for m, s in pairs if isinstance(s, NormSpec) and s.conv is not None]
+
+
+@when_traced  # so that compiled code warns once, and has no break
+def _tell_of_other_size(label: str, sizes: tuple[int, ...]) -> None:
+    warnings.warn(
+        f"{label} is normalized for input_size={sizes}, and now runs on another size, where its "
+        'norm differs. For a bound at every size, use ConvSpectralNorm(method="certified").',
+        stacklevel=2,
+    )
 
 
 def check_call(layer: Any, input: Tensor, output_size: object) -> None:
-    """Raise unless the layer's norm holds for this call."""
-    for spec, known in _operators(layer):
+    """Raise unless a certificate holds for this call. The power method promises none, and warns."""
+    for member, spec, known in _operators(layer):
         check_unchanged(layer, known)
-        sizes = input.shape[-len(known.axes) :]
-        if not covers(known, sizes):
+        sizes, own = input.shape[-len(known.axes) :], tuple(axis.size for axis in known.axes)
+        if covers(known, sizes) and (spec.certified or output_size is None):
+            continue
+        if spec.certified:
             raise ValueError(
-                f"{base_class(layer).__name__} was normalized for "
-                f"input_size={tuple(axis.size for axis in known.axes)}, which says nothing "
-                f"of this input's {tuple(sizes)}. Register ConvSpectralNorm with that size, or "
-                "with none to cover every size."
+                f"{base_class(layer).__name__} was normalized for input_size={own}, which says "
+                f"nothing of this input's {tuple(sizes)}. Register ConvSpectralNorm with that "
+                "size, or with none to cover every size."
             )
-        if output_size is not None and not spec.certified:
-            raise ValueError(
-                "output_size changes the operator that ConvSpectralNorm is tracking. "
-                'Set output_padding on the layer, or use method="certified".'
-            )
+        if is_compiling() or member.follower.is_first_other_size(member):
+            _tell_of_other_size(member.label, own)

@@ -18,6 +18,18 @@ def _check_dim(name: str, dim: int | None) -> int | None:
     return dim
 
 
+def matrix_spec(
+    spec: NormSpec, dim: int | None, layer: nn.Module, weight: Tensor, label: str
+) -> NormSpec:
+    """`spec` with the axis and the blocks of this layer's weight, or an error."""
+    if dim is None:
+        dim = int(isinstance(layer, TRANSPOSED) and weight.ndim > 1)
+    spec._replace(dim=dim).check(weight, label)
+    is_stack = weight.ndim == 3 and not isinstance(layer, CONVS + TRANSPOSED)
+    stacked = is_stack and 1 < spec.chunks == weight.shape[dim]
+    return spec._replace(dim=dim % weight.ndim, stacked=stacked)
+
+
 class SpectralNorm(Norm):
     """Rescale a weight to a given largest singular value. `SN` is the same class.
 
@@ -26,7 +38,7 @@ class SpectralNorm(Norm):
 
     Args:
         target: a positive number, or "current" for the weight's present norm, which leaves
-            every output as it is.
+            every output as it is. It can be assigned later: a number, or one for each chunk.
         clip: shrink the weight only when its norm exceeds the target.
         learnable: make the target a parameter. Build the optimizer after registering.
         dim: the axis that forms the rows. By default 1 for transposed convolutions, else 0.
@@ -70,14 +82,7 @@ class SpectralNorm(Norm):
         self.dim, self.chunks = dim, chunks
 
     def _spec_for(self, layer: nn.Module, name: str, weight: Tensor, label: str) -> NormSpec:
-        dim = self.dim
-        if dim is None:
-            dim = int(isinstance(layer, TRANSPOSED) and weight.ndim > 1)
-        spec = self.spec._replace(dim=dim, chunks=self.chunks)
-        spec.check(weight, label)
-        is_stack = weight.ndim == 3 and not isinstance(layer, CONVS + TRANSPOSED)
-        stacked = is_stack and 1 < self.chunks == weight.shape[dim]
-        return spec._replace(dim=dim % weight.ndim, stacked=stacked)
+        return matrix_spec(self.spec._replace(chunks=self.chunks), self.dim, layer, weight, label)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", chunks={self.chunks}" if self.chunks > 1 else "")

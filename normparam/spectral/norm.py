@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from normparam._checks import check_count, check_flag, check_positive
+from normparam._checks import check_count, check_flag, check_positive, not_allowed
 from normparam._torch.buffers import steady
-from normparam._torch.lists import lists_of, members_of, originals_of
+from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of
 from normparam._torch.runtime import is_eager
 from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
@@ -88,11 +88,35 @@ class Norm(Parametrization):
         self.spec = NormSpec()
         self.method, self.clip, self.learnable = method, clip, learnable
         current = isinstance(target, str) and target == "current"
+        self._goal: float | list[float] | None
         self._goal = None if current else check_positive("target", target, ', or "current"')
         self.block_size, self.n_power_iterations = block_size, n_power_iterations
         self.auto_advance = auto_advance
         self.moderate = True  # whether the weight's entries can be squared
         self._version_1 = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "target" or self._replaces_target(value):
+            return super().__setattr__(name, value)
+        count = getattr(self, "chunks", 1)
+        given = value.tolist() if hasattr(value, "tolist") else value
+        given = list(given) if isinstance(given, list | tuple) else [given]
+        if len(given) not in (1, count):
+            raise not_allowed("target", value, f"one number, or one for each of the {count} chunks")
+        goal = [check_positive("target", each) for each in given]
+        self._goal = goal[0] if len(set(goal)) == 1 else goal
+        if self.bound:
+            self._reset_target()
+            forget_cached()
+        return None
+
+    def _replaces_target(self, value: Any) -> bool:
+        """Whether assigning `value` is torch's own way to put in another tensor, as loaders do."""
+        if isinstance(value, nn.Parameter):
+            return True
+        old = buffers_of(self).get("target")
+        is_like = isinstance(value, Tensor) and old is not None and value.shape == old.shape
+        return is_like and value.is_floating_point()
 
     def _take_effect(self, name: str) -> None:
         if name == "clip":
@@ -150,7 +174,8 @@ class Norm(Parametrization):
             self.follower.runs_unbound(
                 self, "it keeps no state and solves from scratch on each call"
             )
-        return self._spec_for(self, "weight", weight, self.label).apply(weight, None, self._goal)
+        goal = weight.real.new_tensor(self._goal) if isinstance(self._goal, list) else self._goal
+        return self._spec_for(self, "weight", weight, self.label).apply(weight, None, goal)
 
     def _get_ready(self, weight: Tensor) -> None:
         if self.stage == "due":
@@ -247,7 +272,10 @@ class Norm(Parametrization):
         local(self.target).data.copy_(local(sharded_like(values, self.target)))
 
     def _reset_target(self) -> None:
-        local(self.target).data.fill_(self._goal or 1.0)
+        if isinstance(self._goal, list):
+            self._set_target(local(self.target).new_tensor(self._goal))
+        else:
+            local(self.target).data.fill_(self._goal or 1.0)
 
     def _take_target(self, weight: Tensor, divisor: float) -> None:
         """Make the target the norm of `weight / divisor`. One that has none counts as 1."""
@@ -354,7 +382,7 @@ class Norm(Parametrization):
             self.converge(weight, anew=True)
 
     def reset_parameters(self) -> None:
-        """Return to the first target and converge on the weight, as registration does."""
+        """Return to the target that was last given, and converge on the weight."""
         self.restart()
 
     def right_inverse(self, weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normparam._torch.wrappers import is_sharded, local, whole
+from normparam._torch.wrappers import is_sharded, whole
 from normparam.linalg.estimate import Sigma, direction, longer
 from normparam.linalg.matrix import (
     Dense,
@@ -80,9 +80,18 @@ class Sharded:
         squares = self._reduced(torch.linalg.vector_norm(self.matrix / scaled.unit).square())
         return Sigma(longer(image, (squares / self.shape[0]).sqrt())[0], scaled.unit)
 
+    def with_gradient(self, vectors: Tensor) -> Sigma:
+        """`sigma`, with its first derivative in this rank's part. Backward needs no other rank."""
+        with torch.no_grad():
+            size, unit = self.sigma(vectors)
+            left = direction(vectors.to(self.matrix.device), self.matrix.dtype)
+            right = direction(self.forward(left) / unit, self.matrix.dtype)
+        own = (left[:, self.rows] @ self.matrix * right[:, self.columns].conj()).real.sum() / unit
+        return Sigma(size + (own - own.detach()), unit)
+
 
 def _blocks(spec: NormSpec, weight: Any, mesh_dim: int) -> list[Sharded]:
-    mesh, part, dim = weight.device_mesh, local(weight), spec.single.dim
+    mesh, part, dim = weight.device_mesh, weight.to_local(), spec.single.dim
     peers = mesh.get_group(mesh_dim), mesh.device_type
     start = min(mesh.get_local_rank(mesh_dim) * -(-len(weight) // mesh.size(mesh_dim)), len(weight))
     shape = spec.blocks(torch.empty(weight.shape, device="meta"))[0].shape
@@ -115,10 +124,14 @@ def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
 
 
 @autocast_off()
-def sigma_for(spec: NormSpec, weight: Tensor, vectors: Tensor | None) -> Sigma:
-    """The spec's estimate, likewise."""
+def sigma_for(
+    spec: NormSpec, weight: Tensor, vectors: Tensor | None, moderate: bool = False
+) -> Sigma:
+    """The spec's estimate, likewise. It has a gradient if the weight has one."""
     operators = _in_place(spec, weight)
     if not operators or vectors is None:
-        return spec.sigma(whole(weight), vectors)
+        return spec.sigma(whole(weight), vectors, moderate)
     blocks = vectors.view(spec.chunks, *vectors.shape[-2:])
-    return Sigma.joined([op.sigma(block) for op, block in zip(operators, blocks, strict=True)])
+    is_tracked = weight.requires_grad and torch.is_grad_enabled()
+    estimate = Sharded.with_gradient if is_tracked else Sharded.sigma
+    return Sigma.joined(list(map(estimate, operators, blocks)))

@@ -18,6 +18,7 @@ from normparam._torch.modules import (
     bare_copy,
     buffers_of,
     children_of,
+    in_mode,
     parameters_of,
     pre_hooks_of,
 )
@@ -76,13 +77,14 @@ class Computed:
         """Those that its steps have of their own."""
         return []
 
-    def _compute(self) -> Tensor:
+    def compute(self) -> Tensor:
+        """What the layer applies in eval mode, differentiably. Nothing is written."""
         raise NotImplementedError
 
     def read(self) -> Tensor:
-        """What the layer applies in eval mode, detached. Nothing is written."""
+        """The same, detached."""
         with torch.no_grad(), autocast_off():
-            return self._compute()
+            return self.compute()
 
     def unwritable(self) -> str | None:
         """Why `write` cannot work, if it cannot."""
@@ -170,6 +172,11 @@ class Parametrized(Computed):
         last = self.steps()[-1]
         return last.mask if type(last).__name__ == "FakeSparsity" else None
 
+    def compute(self) -> Tensor:
+        with in_mode(list(self.plist.modules()), False):
+            value: Tensor = self.plist()
+        return value
+
     def read(self) -> Tensor:
         for member in ours_in(self.plist):
             member.check_layer(self.layer)
@@ -241,7 +248,7 @@ class Hooked(Computed):
     def steps(self) -> list[Any]:
         return [self.hook]
 
-    def _compute(self) -> Tensor:
+    def compute(self) -> Tensor:
         return self.compute_from({})
 
     def compute_from(self, given: dict[str, Tensor]) -> Tensor:
@@ -303,10 +310,10 @@ class Scaled(Computed):
         return getattr(self.layer, f"{self.name}_scale")
 
     def _scaled(self) -> Tensor:
-        value: Tensor = self.raws()[0].detach() * self.scale
+        value: Tensor = self.raws()[0] * self.scale
         return value
 
-    def _compute(self) -> Tensor:
+    def compute(self) -> Tensor:
         if self.then is None:
             return self._scaled()
         return self.then.compute_from({self.then.inputs()[0]: self._scaled()})
@@ -316,7 +323,7 @@ class Scaled(Computed):
 
     def torch_norm(self) -> TorchNorm | None:
         norm = self.then.torch_norm() if self.then else None
-        return norm and norm._replace(input=self._scaled())
+        return norm and norm._replace(input=self._scaled().detach())
 
 
 class Pruned(Computed):
@@ -328,7 +335,7 @@ class Pruned(Computed):
     def steps(self) -> list[Any]:
         return [stock_norms.pruning_hooks(self.layer)[self.name]]
 
-    def _compute(self) -> Tensor:
+    def compute(self) -> Tensor:
         value: Tensor = self.steps()[0].apply_mask(self.layer)
         return value
 

@@ -372,6 +372,18 @@ def test_a_version_can_be_set_and_put_back():
         inside.backward()
 
 
+@pins("_dynamo_marked_constant")
+def test_a_marked_function_runs_once_as_it_is_traced():
+    calls = []
+
+    @runtime.when_traced
+    def note():
+        calls.append(1)
+
+    compiled = torch.compile(lambda x: (note(), x + 1)[1], fullgraph=True, backend="eager")
+    assert ([compiled(torch.ones(())).item() for _ in "ab"], calls) == ([2, 2], [1])
+
+
 def private_names(source):
     """The private names that `source` reads as attributes, imports, or spells in strings."""
     words = []

@@ -256,7 +256,7 @@ def test_a_larger_declared_size_covers_a_zero_padded_smaller_one(case, extra):
 def test_output_size_is_covered_by_the_certificate_alone():
     x = torch.ones(1, 1, 4)
     assert conv_normed(nn.ConvTranspose1d(1, 1, 3, 2), 4)(x, [10]).shape == (1, 1, 10)
-    with pytest.raises(ValueError, match="output_padding"):
+    with pytest.warns(UserWarning, match="another size"):
         conv_normed(nn.ConvTranspose1d(1, 1, 3, 2), 4, method="power")(x, output_size=[10])
 
 

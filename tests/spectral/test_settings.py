@@ -131,3 +131,53 @@ def test_removal_leaves_a_tied_layer_alone(frozen, when):
         gc.unfreeze()
     assert_same(pair[1].weight, before)
     assert sigma(pair[0].weight) == pytest.approx(5, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"learnable": True}, {"target": "current"}, {"method": "certified"}]
+)
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (2, [2, 2]),
+        (torch.tensor(0.5), [0.5, 0.5]),
+        ([3, 0.5], [3, 0.5]),
+        (torch.tensor([1, 2]), [1, 2]),
+    ],
+)
+def test_the_target_can_be_assigned(options, value, expected):
+    layer = normed(nn.Linear(20, 30), chunks=2, **options)
+    norm, held = link(layer), link(layer).target
+    norm.target = value
+    for each in (layer, copy.deepcopy(layer)):
+        nn.init.normal_(each.weight)
+        assert list(map(sigma, each.weight.chunk(2))) == pytest.approx(expected, rel=0.02)
+    for bad in (0, -1.0, "current", [1, 2, 3], [1, float("nan")], None):
+        with pytest.raises(ValueError, match="is not allowed"):
+            norm.target = bad
+    assert norm.target is held
+    assert norm.target.tolist() == expected
+
+
+def test_annealing_a_target_does_not_recompile():
+    torch.compiler.reset()
+    layer, graphs = normed(nn.Linear(20, 20, bias=False)), []
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for target in (3.0, 2.0, 0.5):
+        link(layer).target = target
+        assert sigma(compiled(torch.eye(20))) == pytest.approx(target, rel=1e-4)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_power_convolution_runs_on_other_sizes_with_one_warning(compiled):
+    torch.compiler.reset()
+    conv, x = nn.Conv2d(2, 3, 3), torch.randn(1, 2, 12, 12)
+    nn.utils.parametrize.register_parametrization(
+        conv, "weight", ConvSpectralNorm(8, method="power")
+    )
+    run = torch.compile(conv, fullgraph=True, backend="eager") if compiled else conv
+    with pytest.warns(UserWarning, match=r"input_size=\(8, 8\)") as caught:
+        outputs = [run(x) for _ in range(3)]
+    assert sum("input_size" in str(each.message) for each in caught) == 1
+    torch.testing.assert_close(outputs[-1], nn.functional.conv2d(x, conv.weight, conv.bias))

@@ -63,6 +63,11 @@ class Follower:
                 stacklevel=2,
             )
 
+    def is_first_other_size(self, member: Parametrization) -> bool:
+        is_first = member not in registry.told_of_size
+        registry.told_of_size.add(member)
+        return is_first
+
     def raw_written(self, plist: ParametrizationList) -> None:
         ties.refit_users(plist)
 

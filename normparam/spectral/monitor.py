@@ -1,0 +1,138 @@
+"""The spectral norms of any model's weights, with all state held outside the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from normparam._checks import check_count
+from normparam._torch.runtime import uncompiled
+from normparam._torch.wrappers import is_sharded
+from normparam.checkpoints import native
+from normparam.checkpoints.mean import first_difference, shapes_of
+from normparam.linalg.batched import Job, step_in_place
+from normparam.linalg.matrix import autocast_off, real_dtype, working_dtype
+from normparam.linalg.spec import NormSpec
+from normparam.linalg.state import State, is_moderate
+from normparam.spectral.matrix_norm import matrix_spec
+from normparam.spectral.sharded import operators_for, sigma_for
+from normparam.weights.choosing import Matrix, Rules, choose
+from normparam.weights.computed import computed_in
+
+_VERSION = "_format"
+
+
+def _applied(matrix: Matrix) -> Tensor:
+    computed = computed_in(matrix.layer, pruned=True).get(matrix.name)
+    return computed.compute() if computed else getattr(matrix.layer, matrix.name)
+
+
+class _Watched:
+    """One weight, and the state that follows it."""
+
+    def __init__(self, matrix: Matrix, weight: Tensor, chunks: int, block_size: int) -> None:
+        if is_lazy(weight) or weight.is_meta:
+            raise ValueError(f"{matrix.path} has no values yet. Build the monitor once it has.")
+        weight = weight.detach()
+        spec = matrix_spec(NormSpec(chunks=chunks), None, matrix.layer, weight, matrix.path)
+        self.matrix, self.spec, self.shape = matrix, spec, weight.shape
+        self.take(spec.converged(weight, block_size, operators_for(spec, weight)))
+
+    def take(self, state: State) -> None:
+        with torch.inference_mode(False):
+            self.state = State(*(field.clone() for field in state))
+        self.is_moderate = is_moderate(state.fingerprint)
+
+    def job(self, weight: Tensor) -> Job:
+        if weight.shape != self.shape:
+            raise ValueError(
+                f"{self.matrix.path} has shape {tuple(weight.shape)}, and had {tuple(self.shape)}. "
+                "Build a new NormMonitor."
+            )
+        dtype, vectors = working_dtype(weight.dtype), self.state.vectors
+        if (vectors.dtype, vectors.device) != (dtype, weight.device):
+            dtypes = dtype, dtype, real_dtype(dtype)
+            self.take(
+                State(*(t.to(weight.device, d) for t, d in zip(self.state, dtypes, strict=True)))
+            )
+        operators = operators_for(self.spec, weight) if is_sharded(weight) else ()
+        return Job(self.spec, weight, self.state, 1, self.is_moderate, operators)
+
+
+class NormMonitor:
+    """Follows the spectral norms of a model's weights, to log or penalize. The model is unchanged.
+
+    It starts converged. Each call takes one step of power iteration on the weights that have moved,
+    so call it after every optimizer step, or nearly. With sharded weights, call it on all ranks.
+
+    Args:
+        model: any model. A weight that is computed counts as its layer applies it.
+        include: as for `apply_spectral_norm`. By default, the same weights and any other layer's
+            matrix `weight`. A tied weight goes by its first name.
+        exclude: what to leave out of that.
+        chunks: as for `SpectralNorm`, and so is `block_size`.
+
+    >>> layer = nn.Linear(2, 2)
+    >>> _ = nn.init.constant_(layer.weight, 3.0)
+    >>> monitor = NormMonitor(layer)
+    >>> round(monitor()["weight"].item(), 4)
+    6.0
+    """
+
+    @autocast_off()
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        include: Rules = None,
+        exclude: Rules = None,
+        chunks: int = 1,
+        block_size: int = 8,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+        sizes = check_count("chunks", chunks), check_count("block_size", block_size)
+        wanted = (lambda *_: True) if include is None else include
+        firsts: dict[object, Matrix] = {}
+        for matrix in choose(model, wanted, exclude, "NormMonitor"):
+            own = dict(matrix.layer.named_parameters(recurse=False))
+            firsts.setdefault(id(own[matrix.name]) if matrix.name in own else matrix.path, matrix)
+        self._all = {m.path: _Watched(m, _applied(m), *sizes) for m in firsts.values()}
+
+    @uncompiled
+    @autocast_off()
+    def __call__(self) -> dict[str, Tensor]:
+        """Each weight's norm, by name: a scalar, or one for each chunk. Nothing waits for a device.
+
+        They are differentiable, unless gradients are off.
+        """
+        pairs = [(each, _applied(each.matrix)) for each in self._all.values()]
+        with torch.no_grad():
+            step_in_place([each.job(weight.detach()) for each, weight in pairs], "other")
+        sigmas = (sigma_for(e.spec, weight, e.state.vectors, e.is_moderate) for e, weight in pairs)
+        return {
+            name: (s.size * s.unit).squeeze(0) for name, s in zip(self._all, sigmas, strict=True)
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the state. With it, a resumed run goes on bit for bit."""
+        state = {
+            f"{name}.{field}": value.clone()
+            for name, each in self._all.items()
+            for field, value in each.state._asdict().items()
+        }
+        return state | {_VERSION: torch.tensor(native.VERSION, device="cpu")}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Take what `state_dict` gave. On an error nothing changes."""
+        native.check_version(int(state_dict.get(_VERSION, native.VERSION)), "The monitor's state")
+        if difference := first_difference(shapes_of(self.state_dict()), shapes_of(state_dict)):
+            raise ValueError(
+                f"The state does not fit this NormMonitor: {difference}. Build it with the same "
+                "model and arguments."
+            )
+        for name, each in self._all.items():
+            each.take(State(*(state_dict[f"{name}.{field}"] for field in State._fields)))
