@@ -18,6 +18,7 @@ from benchmarks import (
     networks,
     overhead,
     situations,
+    uses,
 )
 from benchmarks.harness import Setup
 
@@ -25,9 +26,11 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(counts.kernels, counts.advances, counts.updates),
-        *(overhead.eager, overhead.cached, overhead.compiled, overhead.large_batch),
+        *(overhead.eager, overhead.allocator, overhead.large_batch),
+        *(overhead.cached, overhead.compiled, accuracy.matched),
         *(overhead.registration, overhead.memory, overhead.scaling, overhead.beside),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
+        *(uses.ode, uses.critic, uses.monitor),
         *(averaging.averaging, averaging.averaging_scaling, adapters.adapters),
         *(certified.certified, networks.certifying, networks.depth),
         *(files.files, situations.situations),

@@ -123,28 +123,72 @@ def demo_accuracy(setup: Setup) -> str:
     return table("The same with a diversity term, at default settings", headings, rows)
 
 
-def flat_spectrum(setup: Setup) -> str:
+def _flat_excess(setup: Setup, wrap: Wrap) -> list[float]:
     """An orthogonal layer that is asked to stretch every direction, so all its values crowd up."""
+    torch.manual_seed(0)
+    width = setup.pick(256, 8)
+    layer = nn.Linear(width, width, bias=False)
+    goal = 2 * nn.init.orthogonal_(layer.weight).detach().clone()
+    wrap(layer, "weight")
+    optimizer, excess = torch.optim.Adam(layer.parameters(), 1e-3), []
+    for _ in range(setup.pick(300, 2)):
+        x = torch.randn(64, width)
+        optimizer.zero_grad()
+        (layer(x) - x @ goal.T).square().mean().backward()
+        optimizer.step()
+        excess.append(_worst_excess(layer))
+    return excess
+
+
+def flat_spectrum(setup: Setup) -> str:
     wraps = {
         "torch": parametrizations.spectral_norm,
         "ours": spectral_norm,
         "ours, block 32": functools.partial(spectral_norm, block_size=32),
         'ours, `method="certified"`': functools.partial(spectral_norm, method="certified"),
     }
-    width, rows = setup.pick(256, 8), []
-    for label, wrap in wraps.items():
-        torch.manual_seed(0)
-        layer = nn.Linear(width, width, bias=False)
-        goal = 2 * nn.init.orthogonal_(layer.weight).detach().clone()
-        optimizer, excess = torch.optim.Adam(wrap(layer).parameters(), 1e-3), []
-        for _ in range(setup.pick(300, 2)):
-            x = torch.randn(64, width)
-            optimizer.zero_grad()
-            (layer(x) - x @ goal.T).square().mean().backward()
-            optimizer.step()
-            excess.append(_worst_excess(layer))
-        rows.append([label, f"{statistics.median(excess):+.1e}", f"{max(excess):+.1e}"])
+    found = {label: _flat_excess(setup, wrap) for label, wrap in wraps.items()}
+    rows = [[k, f"{statistics.median(v):+.1e}", f"{max(v):+.1e}"] for k, v in found.items()]
     return table("The hard case: a flat spectrum", ["", "Median excess", "Peak"], rows)
+
+
+def _iterating(function: Wrap, count: int) -> Wrap:
+    return functools.partial(function, n_power_iterations=count)
+
+
+def matched(setup: Setup) -> str:
+    """Overhead on each task's own model, with torch given as many iterations as match us."""
+    width = setup.pick(256, 8)
+    tasks = {
+        "MNIST": (
+            lambda wrap: _gan_excess(setup, wrap, WideDiscriminator, 0),
+            lambda batch: (WideDiscriminator().net, torch.randn(batch, 784)),
+        ),
+        "Flat spectrum": (
+            functools.partial(_flat_excess, setup),
+            lambda batch: (nn.Linear(width, width, bias=False), torch.randn(batch, width)),
+        ),
+    }
+    rows = []
+    for name, (excess, workload) in list(tasks.items())[setup.pick(0, 1) :]:
+        goal = statistics.median(excess(spectral_norm))
+        for count in setup.pick((10, 15, 20, 30, 50, 100), (2,)):
+            theirs = statistics.median(excess(_iterating(parametrizations.spectral_norm, count)))
+            if theirs <= goal:
+                break
+        for mode in ("eager", "compiled"):
+            # Compiled, the hook is the slower of torch's two.
+            peers = ["parametrization", *["hook"] * (mode == "eager")]
+            wraps = {peer: _iterating(WRAPS[peer], count) for peer in peers}
+            wraps |= {own: WRAPS[own] for own in ("none", "ours")}
+            costs = overheads(setup, workload, wraps, mode=mode)
+            faster = min((costs[peer] for peer in peers), key=statistics.median)
+            ratio = statistics.median(costs["ours"]) / statistics.median(faster)
+            cells = f"{goal:.1e}", count, f"{theirs:.1e}", signed(faster), signed(costs["ours"])
+            rows.append([f"{name}, {mode}", *cells, f"{ratio:.2f}"])
+    headings = ["Task", "Our median excess", "torch's iterations", "Its median excess"]
+    headings += ["+ torch's (ms)", "+ ours (ms)", "Ours / torch's"]
+    return table("Overhead at the same accuracy", headings, rows)
 
 
 def post_hoc(setup: Setup) -> str:

@@ -16,7 +16,6 @@ from benchmarks.harness import Setup, interleave, peak_bytes, spread, table
 from normparam import ModelAverage
 
 BETAS = (0.99, 0.999, 0.9995, 0.9999)
-PEERS = ("AveragedModel", "ema-pytorch", "torch_ema")
 
 
 def _updates(model: nn.Module) -> dict[str, Callable[[], object]]:
@@ -26,6 +25,9 @@ def _updates(model: nn.Module) -> dict[str, Callable[[], object]]:
     ema = ema_pytorch.EMA(model, update_after_step=0, update_every=1, use_foreach=True)
     holder = ModelAverage(model, 0.999, 0)
     held = [holder.averaged_model]
+
+    teaching = ModelAverage(model, 0.999, 0)
+    teaching.add_teacher(copy.deepcopy(model))
 
     def update_and_read() -> None:
         holder.update_average()
@@ -39,6 +41,7 @@ def _updates(model: nn.Module) -> dict[str, Callable[[], object]]:
         "ours, unguarded": ModelAverage(model, 0.999, 0, check_finite=False).update_average,
         "ours, guarded": ModelAverage(model, 0.999, 0).update_average,
         "ours, guarded, its model held and read": update_and_read,
+        "ours, guarded, with a teacher": teaching.update_average,
         "four AveragedModels": lambda: [each.update_parameters(model) for each in theirs],
         "ours, four, unguarded": ModelAverage(model, BETAS, 0, check_finite=False).update_average,
         "ours, four, guarded": ModelAverage(model, BETAS, 0).update_average,
@@ -64,27 +67,21 @@ def averaging(setup: Setup) -> str:
         "600 small tensors (ms)",
         "Temporaries, 25M (MiB)",
     ]
-    four, theirs = "ours, four, unguarded", "four AveragedModels"
-    held = "ours, guarded, its model held and read"
+    pairs = [
+        ("ours, unguarded", "AveragedModel"),
+        ("ours, guarded", "AveragedModel"),
+        ("ours, guarded, its model held and read", "AveragedModel"),
+        ("ours, guarded, with a teacher", "AveragedModel"),
+        ("ours, four, unguarded", "four AveragedModels"),
+    ]
     bars = [
-        ["25M, unguarded / AveragedModel", f"{big['ours, unguarded'] / big[PEERS[0]]:.2g}"],
-        ["25M, guarded / AveragedModel", f"{big['ours, guarded'] / big[PEERS[0]]:.2f}"],
-        [
-            "Small, guarded / the fastest peer",
-            f"{little['ours, guarded'] / min(map(little.get, PEERS)):.2g}",
-        ],
-        ["25M, held and read / AveragedModel", f"{big[held] / big[PEERS[0]]:.2f}"],
-        ["Small, held and read / AveragedModel", f"{little[held] / little[PEERS[0]]:.2f}"],
-        ["Four schedules / four AveragedModels, 25M", f"{big[four] / big[theirs]:.2g}"],
-        [
-            "Four schedules / four AveragedModels, small",
-            f"{little[four] / little[theirs]:.2g}",
-        ],
+        [f"{ours} / {theirs}", *(f"{each[ours] / each[theirs]:.2f}" for each in (big, little))]
+        for ours, theirs in pairs
     ]
     return (
         table("One averaging update", headings, rows)
         + "\n"
-        + table("Averaging ratios", ["Figure", "Ratio"], bars)
+        + table("Averaging ratios", ["", "25M", "600 small"], bars)
     )
 
 

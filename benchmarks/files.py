@@ -60,7 +60,7 @@ def _measure(out: Path, *arguments: object) -> list[str]:
 def files(setup: Setup) -> str:
     width, rows = setup.pick(4096, 8), []
     shard = _LAYERS * width * width * 4 / 1e9
-    for count, shards in setup.pick([(3, 2), (10, 2), (3, 20)], [(2, 2)]):
+    for count, shards in setup.pick([(3, 2), (10, 2), (3, 10)], [(2, 2)]):
         with tempfile.TemporaryDirectory() as folder:
             run, out = Path(folder, "run"), Path(folder, "out")
             for step in range(count):

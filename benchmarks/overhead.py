@@ -5,8 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import os
 import statistics
+import subprocess
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -53,6 +57,19 @@ def _ratio(value: float) -> str:
 
 def eager(setup: Setup) -> str:
     return compare(setup, "Overhead, eager, batch 8", 8, "eager")
+
+
+def allocator(setup: Setup) -> str:
+    """By default glibc returns large blocks to the system, and faults their pages in again."""
+    raised = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
+    options = ["--device", str(setup.device), "--out", str(setup.out), *["--quick"] * setup.quick]
+    command = [sys.executable, "-m", "benchmarks", "eager", *options]
+    root = Path(__file__).parents[1]
+    printed = subprocess.check_output(command, text=True, env=os.environ | raised, cwd=root)
+    return (
+        "### The same, with the allocator's thresholds raised (ms)\n"
+        + printed.split("(ms)\n")[1][:-1]
+    )
 
 
 def cached(setup: Setup) -> str:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
+from normparam import checkpoints
 from normparam.transformers import ModelAverageCallback
 
 LENGTH = 64
@@ -39,6 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--schedule", default="constant", help="or linear, the Trainer's default")
     parser.add_argument("--out", type=Path, default=Path("out/finetune"))
     args = parser.parse_args(argv)
     if any(args.out.glob("checkpoint-*")):
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> None:
         max_steps=args.steps,
         per_device_train_batch_size=4,
         learning_rate=2e-4,
-        lr_scheduler_type="constant",
+        lr_scheduler_type=args.schedule,
         save_steps=max(args.steps // 10, 1),
         save_total_limit=4,
         save_only_model=True,
@@ -66,8 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     losses["Last checkpoint"] = loss_on(model, held)
     losses["Callback's average"] = loss_on(callback.average.averaged_model, held)
 
-    command = ["normparam", "average", args.out, "--last", "4", "-o", args.out / "mean"]
-    subprocess.run([sys.executable, "-m", *command], check=True)
+    checkpoints.average(args.out, args.out / "mean", last=4)
     mean = AutoModelForCausalLM.from_pretrained(args.out / "mean").to(model.device)
     losses["Mean of the last 4"] = loss_on(mean, held)
     for name, loss in losses.items():

@@ -6,6 +6,7 @@ from unittest import mock
 
 import certified
 import finetune
+import mean_teacher
 import pytest
 import rnn
 import sngan
@@ -61,6 +62,14 @@ def test_the_certified_classifier(capsys, method):
     assert number("Lipschitz bound", printed) <= 1
 
 
+def test_the_mean_teacher(capsys):
+    mean_teacher.main(["--steps", "60"])
+    printed = capsys.readouterr().out
+    found = [number(f"{name}: accuracy", printed) for name in ("Labels only", "Student", "Teacher")]
+    assert min(found) > 0.3
+    assert found[1] != found[2]
+
+
 def test_fine_tuning(tmp_path, capsys):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2}, "?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -81,7 +90,7 @@ def test_our_column_of_the_situations_table(name):
 @pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.count("###") == 25
+    assert capsys.readouterr().out.count("###") == 30
     assert (tmp_path / "accuracy.png").exists()
 
 

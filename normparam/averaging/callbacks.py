@@ -112,6 +112,7 @@ class CallbackCore:
                     "arguments that it was saved with."
                 )
             refresh(self.average)
+        tracker_of(self.average).inventory.reshard()  # an evaluation leaves FSDP2's root gathered
         return self.average
 
     def attach(self, model: nn.Module, optimizer: Optimizer) -> None:
