@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import statistics
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,9 @@ from transformers import AutoModel, GPT2Config, GPT2Model
 
 from benchmarks.harness import Setup, interleave, spread, table
 from benchmarks.workloads import WRAPS, Wrap, normalize
-from normparam import NormMonitor, spectral_norm
+from normparam import NormMonitor
 
+Move = Callable[[Tensor], Tensor]
 _NAMES = {"hook": "torch's hook", "parametrization": "torch's parametrization", "ours": "ours"}
 
 
@@ -61,31 +63,33 @@ class MaxMin(nn.Module):
         return torch.cat([a.maximum(b), a.minimum(b)], -1)
 
 
-def distance_estimates(wrap: Wrap, steps: int) -> list[float]:
-    """A critic's estimates of the distance from a Gaussian to itself shifted by 1."""
+def distance_estimates(wrap: Wrap, size: int, move: Move, steps: int) -> list[float]:
+    """A critic's estimates of the distance from a Gaussian to itself after each point's `move`."""
     torch.manual_seed(0)
-    layers = [nn.Linear(128, 128), MaxMin(), nn.Linear(128, 128), MaxMin(), nn.Linear(128, 1)]
-    critic, shift = normalize(nn.Sequential(*layers), wrap), torch.ones(128) / 128**0.5
+    layers = [nn.Linear(size, 128), MaxMin(), nn.Linear(128, 128), MaxMin(), nn.Linear(128, 1)]
+    critic = normalize(nn.Sequential(*layers), wrap)
     optimizer, estimates = torch.optim.Adam(critic.parameters(), 1e-2, (0.0, 0.9)), []
     for _ in range(steps):
-        x = torch.randn(64, 128)  # in pairs, so that no luck can take a true bound over 1
-        shifted, plain = critic(torch.cat([x + shift, x])).chunk(2)
+        x = torch.randn(128, size)  # in pairs, so that no luck can take a true bound over 1
+        moved, plain = critic(torch.cat([x + move(x) / size**0.5, x])).chunk(2)
         optimizer.zero_grad()
-        (estimate := (shifted - plain).mean()).neg().backward()
+        (estimate := (moved - plain).mean()).neg().backward()
         optimizer.step()
         estimates.append(estimate.item())
     return estimates
 
 
 def critic(setup: Setup) -> str:
-    wraps = {name: WRAPS[key] for key, name in _NAMES.items()}
-    wraps['ours, `method="certified"`'] = functools.partial(spectral_norm, method="certified")
-    found = {name: distance_estimates(wrap, setup.pick(500, 1)) for name, wrap in wraps.items()}
-    rows = [
-        [name, f"{statistics.median(own[-100:]):.4f}", f"{max(own):.4f}", sum(e > 1 for e in own)]
-        for name, own in found.items()
-    ]
-    headings = ["", "Median of the last 100", "Highest", "Steps over 1"]
+    tasks = {
+        "Shifted, 128 wide": (128, torch.ones_like),
+        "Pushed off the axes, 4 wide": (4, torch.sign),
+    }
+    rows = []
+    for (task, arguments), (key, name) in itertools.product(tasks.items(), _NAMES.items()):
+        own = distance_estimates(WRAPS[key], *arguments, setup.pick(800, 1))
+        figures = f"{statistics.median(own[-100:]):.3f}", f"{max(own):.3f}"
+        rows.append([task, name, *figures, sum(estimate > 1 for estimate in own)])
+    headings = ["Gaussian", "Norm", "Median of the last 100", "Highest", "Steps over 1"]
     return table("A critic's estimate of a distance of 1", headings, rows)
 
 
