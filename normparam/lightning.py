@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import ProgressBar
 except ImportError as error:
     raise ImportError(
         "normparam.lightning needs Lightning. Install normparam[lightning]."
@@ -125,7 +126,7 @@ class ModelAverageCallback(Callback):
             finally:
                 self._saved = None
 
-    def _both(self, trainer: Trainer, loop: Any, run: Callable[[], list[Any]]) -> list[Any]:
+    def _both(self, trainer: Any, loop: Any, run: Callable[[], list[Any]]) -> list[Any]:
         """Run an evaluation loop on the average, unseen by other callbacks, and then as usual."""
         module = trainer.lightning_module
         ours = [each for each in _ours(trainer) if each._has_average(trainer)]  # noqa: SLF001
@@ -135,7 +136,9 @@ class ModelAverageCallback(Callback):
         restarting = loop.restarting
         with contextlib.ExitStack() as undo:
             undo.enter_context(callbacks.same_random_numbers(module.device))
-            undo.enter_context(shadowed(trainer, "callbacks", []))
+            # rich's bar redraws in a thread, which looks itself up.
+            bars = [each for each in trainer.callbacks if isinstance(each, ProgressBar)]
+            undo.enter_context(shadowed(trainer, "callbacks", bars))
             undo.enter_context(
                 shadowed(module, "log", lambda name, *a, **kw: log(_averages_name(name), *a, **kw))
             )
