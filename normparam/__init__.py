@@ -19,7 +19,7 @@ from normparam.weights.copying import fold
 
 _connect()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "SN",

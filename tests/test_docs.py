@@ -19,6 +19,7 @@ from normparam.cli.commands import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(normparam.__path__, "normparam.")
@@ -41,7 +42,7 @@ def python(*arguments, **options):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.hub] * (page.stem == "pretrained"))
         for page in PAGES
-        if blocks(page, "python")
+        if blocks(page, "python") and page != RECIPES
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*saved with a norm estimate")
@@ -66,6 +67,13 @@ def test_a_pages_code_and_commands(page, tmp_path, monkeypatch):
             assert result.exit_code == 0, result.output
 
 
+@pytest.mark.parametrize(
+    "code", blocks(RECIPES, "python"), ids=re.findall("^## (.*)", RECIPES.read_text(), re.M)
+)
+def test_a_recipe(code):
+    exec(compile(code, str(RECIPES), "exec"), {"__name__": "example"})
+
+
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
     assert doctest.testmod(importlib.import_module(name)).failed == 0
@@ -73,8 +81,14 @@ def test_docstrings(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def prose(path):
+        return re.sub(r"(?s)```.*?```", "", path.read_text())
+
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall("^#+ (.*)", prose(target), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
 @pytest.mark.parametrize(
