@@ -108,9 +108,9 @@ def uncompiled(function: F) -> F:
 
 def compiled_from(function: object) -> Any:
     """What `torch.compile` was given, if `function` is its result."""
-    table = vars(function)
-    is_copy = table.get("_torchdynamo_wrapper_id", id(function)) != id(function)  # by `wraps`
-    original = None if is_copy else table.get("_torchdynamo_orig_callable")
+    # `functools.wraps` copies the attribute to other people's wrappers.
+    is_own = getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
+    original = vars(function).get("_torchdynamo_orig_callable") if is_own else None
     # A method of torch's own is first put inside a function that the compiler does not skip.
     scope = getattr(original, "__globals__", {}).get("__name__")
     return (

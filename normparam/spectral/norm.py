@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from normparam._checks import check_count, check_flag, check_positive, not_allowed
 from normparam._torch.buffers import steady
 from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
-from normparam._torch.modules import Load, buffers_of
+from normparam._torch.modules import Load, buffers_of, parameters_of
 from normparam._torch.runtime import is_eager
 from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
@@ -114,9 +114,10 @@ class Norm(Parametrization):
         """Whether assigning `value` is torch's own way to put in another tensor, as loaders do."""
         if isinstance(value, nn.Parameter):
             return True
-        old = buffers_of(self).get("target")
-        is_like = isinstance(value, Tensor) and old is not None and value.shape == old.shape
-        return is_like and value.is_floating_point()
+        if not (isinstance(value, Tensor) and self.bound) or "target" in parameters_of(self):
+            return False
+        old = buffers_of(self).get("target")  # a replica is given a learnt one as a plain tensor
+        return old is None or (value.shape == old.shape and value.is_floating_point())
 
     def _take_effect(self, name: str) -> None:
         if name == "clip":
@@ -438,7 +439,8 @@ class Norm(Parametrization):
         self._adapt(version)
         if f"{prefix}target" in state and not self.target.is_meta:
             self.stage = "ready"
-            self._tell_if_retargeted(name, before)
+            if prefix + native.SETTINGS_KEY in state:  # key by key, it may be a loader's blank
+                self._tell_if_retargeted(name, before)
         # After a partial load the weight and its state may be from different models.
         plist = prefix[:-1].rpartition(".")[0] + "."
         if any(missing.startswith(plist) for missing in load.missing):

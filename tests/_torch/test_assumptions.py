@@ -165,7 +165,7 @@ def test_the_compiler_stays_out_of_an_uncompiled_function():
     assert outer(torch.zeros(())) == 2
 
 
-@pins("_dynamo _orig_mod _compiled_call_impl _torchdynamo_orig_callable _torchdynamo_wrapper_id")
+@pins("_dynamo _orig_mod _compiled_call_impl _torchdynamo_orig_callable")
 def test_what_compiling_leaves_behind():
     layer = nn.Linear(2, 2)
     wrapper, function = torch.compile(layer), torch.compile(layer.forward)

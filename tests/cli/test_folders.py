@@ -57,7 +57,9 @@ def a_run(save=SAVERS["whole"], dtype=torch.float32):
 
 def check(shares, folder="out", dtype=torch.float32, **options):
     states = {step: gpt(step).to(dtype).state_dict() for step in shares}
-    model, report = GPT2LMHeadModel.from_pretrained(folder, output_loading_info=True, **options)
+    model, report = GPT2LMHeadModel.from_pretrained(
+        folder, output_loading_info=True, dtype="auto", **options
+    )
     assert not any(report.values())
     for key, value in model.state_dict().items():
         expected = sum(share * states[step][key].double() for step, share in shares.items())

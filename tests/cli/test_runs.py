@@ -38,6 +38,7 @@ NAMES = {
     "timm": lambda n: f"checkpoint-{n}.pth.tar",
     "kohya": lambda n: f"style_v2-{n:06}.safetensors",
     "kohya's default": lambda n: f"last-{n:06}.safetensors",
+    "a LoRA's rank": lambda n: f"opt_rank16-{n}.safetensors",
     "a constant first": lambda n: f"resnet50_{n}.pth",
     "units": lambda n: f"model_{n}00k.pt" if n < 10 else f"model_{n / 10:g}M.pt",
     "the label last": lambda n: f"{20 - n}_{n}steps.pt",
@@ -113,6 +114,15 @@ def test_the_parts_of_one_checkpoint_are_not_a_run():
     Path("in/random_states_0.pkl").touch()
     assert "only checkpoint found" in warned("average", "in", "-o", "out")
     assert safetensors.torch.load_file("out/model_2.safetensors")["fc.weight"].mean() == 2
+
+
+def test_ranks_are_not_a_run_and_one_numbered_file_is():
+    for name in ("a/model_rank_0.pt", "a/model_rank_1.pt", "b/best.pt"):
+        save(name, 5)
+    assert "holds no weights" in refused("average", "a", "-o", "out.pt")
+    save("b/step_1.pt", 1)
+    assert "only checkpoint found" in warned("average", "b", "-o", "out.pt")
+    assert mean_in() == 1
 
 
 def test_a_steps_beta_is_told():

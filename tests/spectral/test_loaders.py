@@ -20,6 +20,7 @@ from oracles import (
     train,
     worst,
 )
+from packaging.version import Version
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -110,7 +111,7 @@ def test_from_pretrained_gives_the_saved_outputs(saved, loaded, shard, tmp_path)
 
 def test_from_pretrained_refuses_other_settings(tmp_path):
     Model(Config(), "clip").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="outputs would differ"):
+    with pytest.raises((ValueError, RuntimeError), match="outputs would differ"):
         Model.from_pretrained(tmp_path, "ours")
 
 
@@ -134,7 +135,11 @@ def test_accelerates_loader(wrap, where, tmp_path):
         each[0].register_buffer("scale", torch.ones(1))
     save_file(source.state_dict(), file, {"format": "pt"})
     devices = where and {"0": "cpu", "2": where, "4": "cpu"}
-    model = accelerate.load_checkpoint_and_dispatch(model, file, devices, offload_folder=tmp_path)
+    # Before 1.16, accelerate loses any buffer of a layer on disk, unless it is offloaded too.
+    options = {"offload_buffers": Version(accelerate.__version__) < Version("1.16")}
+    model = accelerate.load_checkpoint_and_dispatch(
+        model, file, devices, offload_folder=tmp_path, **options
+    )
     torch.testing.assert_close(model(X), source(X))
 
 

@@ -415,5 +415,5 @@ def test_the_public_names():
     assert sorted(normparam.__all__) == sorted(
         "SN SpectralNorm ConvSpectralNorm ScaledLR ModelAverage advance apply_spectral_norm audit "  # noqa: SIM905
         "certify checkpoints fold functional layers lipschitz_bound norms posthoc raw_weights "
-        "remove_spectral_norm schedules soup spectral_norm".split()
+        "remove_spectral_norm schedules soup spectral_norm NormMonitor".split()
     )

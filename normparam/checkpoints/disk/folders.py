@@ -21,9 +21,10 @@ _PICKLED_WEIGHTS = re.compile(
     r"(diffusion_)?pytorch_model(_\d+)?|adapter_model|pytorch_lora_weights|learned_embeds.*"
 )
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-_PART = re.compile(r"-\d+-of-\d+\.|^consolidated[._]\d|(rank|shard)[-_]?\d")
+_PART = re.compile(r"-\d+-of-\d+\.|^consolidated[._]\d")
+_RANK = re.compile(r"(?:rank|shard)[-_]?(\d+)")
 _FILE = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt|(pth|pt)\.tar)", re.I | re.S)
-_COMPANION = re.compile(r"(optim|opt|scheduler|lr_scheduler|scaler|sampler|rng)([._-].*)?")
+_COMPANION = re.compile(r"(optim|scheduler|lr_scheduler|scaler|sampler|rng)([._-].*)?")
 _AVERAGE = re.compile(r"average(-\d+)?")
 _TRAINING = re.compile(
     r"(optimizer|rng_state|random_states|training_args|trainer_state|pytorch_model_fsdp)([._-].*)?"
@@ -118,12 +119,15 @@ def _loops(link: Path, folder: Path) -> bool:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """The files in `folder` that could each hold a whole model."""
-    return [
+    found = [
         path
         for path in sorted(folder.iterdir())
         if _FILE.fullmatch(name := path.name) and not path.is_dir()
         if not (_TRAINING.fullmatch(name) or _COMPANION.fullmatch(name) or _PART.search(name))
     ]
+    ranks = {path: int(match[1]) for path in found if (match := _RANK.search(path.name))}
+    # Processes count from 0, and a LoRA's rank does not.
+    return [path for path in found if path not in ranks] if 0 in ranks.values() else found
 
 
 def located(path: Path) -> Path:

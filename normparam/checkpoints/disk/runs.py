@@ -31,7 +31,10 @@ class Mix(NamedTuple):
 
 
 def _has_weights(folder: Path) -> bool:
-    return bool(folders.survey(folder).weights or folders.checkpoint_files(folder))
+    try:
+        return bool(folders.survey(folder).weights or folders.checkpoint_files(folder))
+    except ValueError:
+        return True  # they are incomplete, which is told if the folder is taken
 
 
 def _numbered(paths: list[Path]) -> list[Path]:
@@ -49,7 +52,7 @@ def _series(run: Path, below: list[Path]) -> Iterator[list[Path]]:
     is_model = any(map(_ONE_MODEL.fullmatch, names))
     own = folders.checkpoint_files(run)
     found = max(_numbered(own), _numbered(list(filter(_has_weights, below))), key=len)
-    yield found if len(found) > 1 else []
+    yield found if found[1:] or (own[1:] and not is_model) else []
     yield own if len(own) > 1 and not is_model else []
 
 
@@ -138,7 +141,7 @@ def choose(
     newest = taken[-1]
     if not in_run and last is None and ema is None and not all(p.is_dir() for p in paths):
         taken.sort()
-    if len(paths) == 1 and paths[0].is_dir():
+    if len(paths) == 1 and typed[0].is_dir():
         report.warnings.append(
             f"{paths[0]} is the only checkpoint found, so the output is a copy of it. If there "
             "are more, list them."

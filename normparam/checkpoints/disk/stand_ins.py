@@ -32,6 +32,10 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.made.state = state
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Later versions of torch refuse this themselves, in these words."""
+        raise pickle.UnpicklingError(f"Can only SETITEM for dict, but got {type(self)}")
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Made:
