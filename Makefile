@@ -13,13 +13,16 @@ RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
 UV := $(VENV)-uv/bin/uv
 
-.PHONY: demo test test-versions test-oldest test-newest test-peers lint bench gpu-check FORCE
+.PHONY: demo test test-slow test-versions test-oldest test-newest test-peers lint bench gpu-check FORCE
 
 demo: $(VENV)/.extra-examples
 	$(BIN)/python examples/sngan.py $(ARGS)
 
 test: $(VENV)/.extra-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-versions: test-oldest test-newest
 

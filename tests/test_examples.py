@@ -24,7 +24,9 @@ def number(after, text):
     return float(re.search(rf"{after} (\d+\.\d+|\d+)", text)[1])
 
 
-@pytest.mark.parametrize("flags", [[], ["--compile"]], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--compile"], marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 def test_the_gan(flags, tmp_path, capsys, monkeypatch):
     torch.compiler.reset()
     # Inductor takes over a minute here, and test_compile.py covers it.
@@ -34,6 +36,7 @@ def test_the_gan(flags, tmp_path, capsys, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["norms.png", "samples.png"]
 
 
+@pytest.mark.slow
 def test_the_gan_under_torchrun(tmp_path):
     launch = [
         "-m",
@@ -88,6 +91,7 @@ def test_our_column_of_the_situations_table(name):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:(deel|torch)")
+@pytest.mark.slow
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
     assert capsys.readouterr().out.count("###") == 30

@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint test, test-versions, test-peers]
+        target: [lint test, test-slow, test-versions, test-peers]
     name: make ${{ matrix.target }}
     runs-on: ubuntu-latest
     timeout-minutes: 90

@@ -22,6 +22,7 @@ def test_the_papers_exponents():
         schedules.power_function(0.3)
 
 
+@pytest.mark.slow
 def test_an_untracked_width_is_within_one_percent():
     errors = errors_by_snapshots(steps=2000, counts=(5, 40))
     assert errors[40] < 0.01 < errors[5]

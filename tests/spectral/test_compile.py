@@ -33,7 +33,9 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * ("conv" in kind)) for kind in KINDS]
+)
 def test_fullgraph_training_matches_eager_and_compiles_once(kind):
     eager, model, counter = build(kind), build(kind), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
@@ -149,6 +151,7 @@ def test_a_model_with_an_rnn_compiles_around_it():
     assert_same_layers(model, eager)
 
 
+@pytest.mark.slow
 def test_a_functional_step_compiles_whole():
     model, expected = mlp(80), mlp(80)
 

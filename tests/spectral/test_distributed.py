@@ -102,6 +102,7 @@ def test_ddp(ranks, kind):
     ranks.run(_ddp, kind, False)
 
 
+@pytest.mark.slow
 def test_compile_under_ddp(ranks):
     ranks.run(_ddp, "power", True)
 
