@@ -5,6 +5,7 @@ import re
 from unittest import mock
 
 import certified
+import digits
 import finetune
 import mean_teacher
 import pytest
@@ -70,7 +71,8 @@ def test_the_mean_teacher(capsys):
     printed = capsys.readouterr().out
     found = [number(f"{name}: accuracy", printed) for name in ("Labels only", "Student", "Teacher")]
     assert min(found) > 0.3
-    assert found[1] != found[2]
+    student, teacher = mean_teacher.train(*digits.load(), 3, taught=True)
+    assert not torch.equal(student[0].weight, teacher[0].weight)
 
 
 def test_fine_tuning(tmp_path, capsys):
