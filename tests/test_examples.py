@@ -58,6 +58,7 @@ def test_the_rnn(capsys):
 
 
 @pytest.mark.parametrize("method", ["certified", "power"])
+@pytest.mark.slow
 def test_the_certified_classifier(capsys, method):
     certified.main(["--steps", "100", "--method", method])
     printed = capsys.readouterr().out

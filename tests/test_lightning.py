@@ -211,6 +211,7 @@ def on_two_ranks(rank, folder):
     torch.testing.assert_close(found, [loss_of(expected.averaged_model, 99)] * 2)
 
 
+@pytest.mark.slow
 def test_fsdp2(tmp_path_factory, tmp_path):
     ranks = Ranks(tmp_path_factory)
     try:

@@ -455,5 +455,6 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("fsdp", [None, "FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@pytest.mark.slow
 def test_ddp_and_fsdp2(ranks, tmp_path, fsdp):
     ranks.run(on_two_ranks, tmp_path, fsdp)

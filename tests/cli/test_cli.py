@@ -276,6 +276,7 @@ def test_python_dash_m():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_published_checkpoint_with_weight_norm():
     import huggingface_hub
     import transformers

@@ -82,6 +82,7 @@ def test_audit_replicas_and_vmap(case):
 
 
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+@pytest.mark.slow
 def test_compile(case):
     layer, x = case
     torch.testing.assert_close(torch.compile(layer, fullgraph=True)(x), layer(x))

@@ -34,7 +34,11 @@ def _fresh_compiler():
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * ("conv" in kind)) for kind in KINDS]
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.slow] * ("conv" in kind or kind == "chunks"))
+        for kind in KINDS
+    ],
 )
 def test_fullgraph_training_matches_eager_and_compiles_once(kind):
     eager, model, counter = build(kind), build(kind), CompileCounterWithBackend("inductor")
