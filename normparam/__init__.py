@@ -1,6 +1,7 @@
 """Stateless spectral normalization, certified bounds and model averaging for PyTorch."""
 
 from normparam import checkpoints, functional, layers, posthoc, schedules
+from normparam._moved import restore_names as _restore_names
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.soup import soup
 from normparam.diagnostics.audit.report import audit
@@ -18,6 +19,7 @@ from normparam.spectral.sync.follower import connect as _connect
 from normparam.weights.copying import fold
 
 _connect()
+_restore_names()
 
 __version__ = "0.3.0"
 

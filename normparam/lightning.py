@@ -75,6 +75,16 @@ class ModelAverageCallback(Callback):
         self._told: set[str] = set()
         self._undo = contextlib.ExitStack()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_evaluate_average" in state:  # from release 0.1 or 0.2
+            ModelAverageCallback.__init__(self, evaluate_average=state.pop("_evaluate_average"))
+            core = self._core = state.pop("_keeper", self._core)
+            if "_arguments" in state:  # 0.1 had no core
+                core.arguments, core.loaded = state.pop("_arguments"), state.pop("_loaded")
+                core.average = state.pop("average")
+                del state["_handle"], state["_swap"]
+        vars(self).update(state)
+
     @property
     def average(self) -> ModelAverage | None:
         return self._core.average

@@ -133,6 +133,12 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         self._undo = contextlib.ExitStack()
         self._has_ended = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_keeper" in state:  # from release 0.2
+            ModelAverageCallback.__init__(self, evaluate_average=state.pop("_evaluate_average"))
+            self._core = state.pop("_keeper")
+        vars(self).update(state)
+
     @property
     def average(self) -> ModelAverage | None:
         return self._core.average

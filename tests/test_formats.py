@@ -2,18 +2,22 @@
 
 import copy
 import importlib
+import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import pickled
 import pytest
 import stored
 import torch
-from oracles import link, mlp, normed, raw, snapshot
+from oracles import link, mlp, normed, raw, sigma, snapshot
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import prune
 
-from normparam import ModelAverage, advance, fold, posthoc, schedules
+from normparam import ModelAverage, NormMonitor, __version__, advance, fold, posthoc, schedules
 from normparam.checkpoints import fold_state_dict, native
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -119,3 +123,38 @@ def test_the_functions_that_pickles_name_are_there():
     names = re.findall(r"`(normparam(?:\.\w+)+)\.(\w+)`", page.partition("## Pickles")[2])
     assert len(names) > 2
     assert [each for each in names if not hasattr(importlib.import_module(each[0]), each[1])] == []
+
+
+@pytest.mark.parametrize("path", **pickled.releases_with("names.pt"))
+def test_each_public_function_and_class_unpickles_as_itself(path):
+    names = torch.load(path, weights_only=False)
+    assert names == {name: pkgutil.resolve_name(name) for name in names}
+
+
+def test_each_public_name_has_a_sample():
+    names = torch.load(pickled.FOLDER / __version__ / "names.pt", weights_only=False)
+    assert names.keys() == pickled.public_callables().keys()
+
+
+def test_a_moved_name_is_found_before_the_package_is_imported():
+    code = "import pickle; print(pickle.loads(b'cnormparam.functional.spectral\\nnormalize\\n.'))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "function normalize" in done.stdout
+
+
+@pytest.mark.parametrize("path", **pickled.releases_with("results.pt"))
+def test_a_model_that_keeps_our_function_and_a_report(path):
+    model, report, text, entries = torch.load(path, weights_only=False)
+    assert sigma(model.norm(nn.Linear(5, 4)).weight) == pytest.approx(1, abs=1e-4)
+    assert (report.ok, str(report)) == (False, text)
+    assert [entry.name for entry in entries] == ["0.weight"]
+
+
+@pytest.mark.parametrize("path", **pickled.releases_with("monitor.pt"))
+def test_a_monitor_and_its_state(path):
+    model, unpickled, state = torch.load(path, weights_only=False)
+    loaded = NormMonitor(model)
+    loaded.load_state_dict(state)
+    model[0].weight.data.mul_(3)
+    for monitor in (unpickled, loaded):
+        assert monitor()["0.weight"].item() == pytest.approx(sigma(model[0].weight), 1e-4)

@@ -1,6 +1,7 @@
 import os
 
 import lightning
+import pickled
 import pytest
 import schedulefree
 import torch
@@ -11,7 +12,7 @@ from ranks import Ranks
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from normparam import ModelAverage
+from normparam import ModelAverage, fold
 from normparam.lightning import ModelAverageCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -218,3 +219,21 @@ def test_fsdp2(tmp_path_factory, tmp_path):
         ranks.run(on_two_ranks, tmp_path)
     finally:
         ranks.stop()
+
+
+@pytest.mark.parametrize("path", **pickled.releases_with("lightning.pt"))
+def test_a_released_pickle_of_the_callback_scores_its_average_and_trains_on(tmp_path, path):
+    callback, weights, live = torch.load(path, weights_only=False)
+    module, expected = Module(), fold(pickled.net())
+    module.net = callback.average.module
+    expected.load_state_dict(weights)
+    trainer(tmp_path, callback).validate(module, DataLoader([0]), verbose=False)
+    torch.testing.assert_close(module.losses[-1], loss_of(expected, 99))
+    trainer(tmp_path, callback).fit(module, DataLoader(range(4)), DataLoader([0]))
+    assert callback.average.num_updates_tracked == 6
+
+    module, expected = Module(), ModelAverage(mlp(), 0.8, 1)
+    trainer(tmp_path / "live", live).fit(module, DataLoader(range(4)), DataLoader([0]))
+    train(expected, 4, after=expected.update_average)
+    assert_same(snapshot(live.average), snapshot(expected))
+    torch.testing.assert_close(module.losses[-1], loss_of(expected.module, 99))

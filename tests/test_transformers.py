@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import peft
+import pickled
 import pytest
 import torch
 import torch.distributed as dist
@@ -458,3 +459,13 @@ def ranks(tmp_path_factory):
 @pytest.mark.slow
 def test_ddp_and_fsdp2(ranks, tmp_path, fsdp):
     ranks.run(on_two_ranks, tmp_path, fsdp)
+
+
+@pytest.mark.parametrize("evaluates", [True, False])
+@pytest.mark.parametrize("file", **pickled.releases_with("transformers.pt"))
+def test_a_released_pickle_of_the_callback_keeps_its_settings(tmp_path, file, evaluates):
+    callback, path = torch.load(file, weights_only=False)[evaluates], Trail()
+    trainer = trainer_for(tmp_path, gpt(), path, callback, max_steps=2)
+    trainer.train()
+    expected = loss_of(gpt(), path.ema(0.7, (1, 2)) if evaluates else path.steps[2])
+    assert [*scores(trainer), loss_of(trainer.model)] == pytest.approx([expected] * 2, abs=1e-5)

@@ -93,6 +93,10 @@ class CallbackCore:
         self._handle: RemovableHandle | None = None
         self._left: list[Tensor] | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_swap", None)  # from release 0.2, which had no `_left`
+        vars(self).update({"_left": None, **state})
+
     def ready(self, model: nn.Module) -> ModelAverage:
         """The average, built only now that the model is on its devices and has its weights."""
         if self.average is None or self.average.module is not model:
