@@ -137,7 +137,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         if "_keeper" in state:  # from release 0.2
             ModelAverageCallback.__init__(self, evaluate_average=state.pop("_evaluate_average"))
             self._core = state.pop("_keeper")
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     @property
     def average(self) -> ModelAverage | None:

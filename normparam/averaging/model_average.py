@@ -26,6 +26,7 @@ from normparam.checkpoints import native
 from normparam.spectral.sync import after_step
 
 _FREE = {"beta": "schedules", **{n: n for n in ("start_iteration", "every", "check_finite")}}
+_PARTS = ("_tracker", "_copies", "_teachers", "_swap", "_attached")
 _FIXED = ("remove_wn_wrapper", "buffers", "device", "dtype", "include", "exclude", "capturable")
 
 
@@ -100,6 +101,9 @@ class ModelAverage(Notified):
         after_load(self, refresh)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _PARTS and "_pickled" in vars(self):
+            self._finish_unpickling(late=True)
+            return vars(self)[name]
         if name not in _FREE:
             return super().__getattr__(name)
         value = getattr(self._tracker.options, _FREE[name])
@@ -109,7 +113,7 @@ class ModelAverage(Notified):
         return betas[0] if len(betas) == 1 else betas
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built = "_tracker" in vars(self)
+        is_built = "_tracker" in vars(self) or "_pickled" in vars(self)
         if is_built and name in _FIXED and type(self) is ModelAverage:
             raise AttributeError(f"{name} cannot change. Build a new ModelAverage with it.")
         if is_built and name in _FREE:
@@ -289,16 +293,24 @@ class ModelAverage(Notified):
         refresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = nn.Module.__getstate__(self)
-        del state["_copies"], state["_attached"], state["_swap"]
-        state["_teachers"] = self._teachers.pickled()
-        return {**state, "_tracker": saving.pickled(self._tracker), "_format": native.VERSION}
+        own = {"_tracker": saving.pickled(self._tracker), "_teachers": self._teachers.pickled()}
+        state = {k: v for k, v in nn.Module.__getstate__(self).items() if k not in _PARTS}
+        return {**state, **own, "_format": native.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         native.check_version(state.pop("_format"), "The pickled ModelAverage")
+        state["_pickled"] = state.pop("_tracker"), state.pop("_teachers", ())
         nn.Module.__setstate__(self, state)
-        self._start(saving.unpickled(state["_tracker"], self.module))
-        self._teachers.restore(state.get("_teachers", ()))
+        # A model that holds its own average, as through a callback, is still empty here.
+        if all(vars(layer) for layer in self.module.modules()):
+            self._finish_unpickling(late=False)
+
+    def _finish_unpickling(self, late: bool) -> None:
+        stored, teachers = vars(self)["_pickled"]
+        tracker = saving.unpickled(stored, self.module, late)
+        del vars(self)["_pickled"]
+        self._start(tracker)
+        self._teachers.restore(teachers)
 
 
 # For the rest of this package. A public attribute would have to stay for good.

@@ -297,6 +297,35 @@ def test_it_keeps_working_after_a_copy_or_a_cast(remake, folded):
     torch.testing.assert_close(*results)
 
 
+def holding_its_average(holder):
+    model = mlp()
+    model.get_submodule(holder).held = [average := ModelAverage(model, [0.5, 0.8], 1)]
+    train(model, 3, after=average.update_average)
+    return model
+
+
+@pytest.mark.parametrize("remake", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("holder", ["", "0"])
+def test_a_model_that_holds_its_own_average_is_copied_with_it(remake, holder):
+    model = holding_its_average(holder)
+    results = []
+    for each in (remake(remake(model)), model):
+        (average,) = each.get_submodule(holder).held
+        assert average.module is each
+        train(each, 2, start=3)  # which the average must not take for its own values
+        average.beta = [0.6, 0.9]
+        train(each, 3, after=average.update_average)
+        results.append([average.averaged_state_dict(index) for index in range(2)])
+    assert_same(*results)
+
+
+def test_such_a_copy_is_not_fitted_to_a_model_that_has_changed():
+    model = copy.deepcopy(holding_its_average(""))
+    model[0] = nn.Linear(10, 5)
+    with pytest.raises(RuntimeError, match=r"0\.\w+ was removed or resized"):
+        model.held[0].update_average()
+
+
 def test_the_stack_is_outside_parameters_and_buffers():
     model = mlp()
     average = ModelAverage(model)

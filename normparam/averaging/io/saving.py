@@ -211,12 +211,19 @@ def pickled(tracker: Tracker) -> dict[str, Any]:
     }
 
 
-def unpickled(state: Mapping[str, Any], model: nn.Module) -> Tracker:
+def unpickled(state: Mapping[str, Any], model: nn.Module, late: bool) -> Tracker:
+    """`late` says that the model has been in its user's hands since it was unpickled."""
     tracker = Tracker(model, Options(**state["options"]))
     names = [each[0] for each in state["names"]]
     unguarded = {names[at] for at in state["unguarded"]}
     tracker.adopt_treatments(dict(zip(names, state["policies"], strict=True)), unguarded)
     rows = _current(tracker, dict(zip(names, state["rows"], strict=True)))
+    shapes = {record.name: record.kind.shape for record in tracker.stored}
+    if late and (unfit := [name for name, r in rows.items() if r.shape[1:] != shapes.get(name)]):
+        raise RuntimeError(
+            f"The model's {unfit[0]} was removed or resized between the copy or load of its "
+            "ModelAverage and that average's first use. Call its state_dict() before the change."
+        )
     changes = {record: rows[record.name] for record in tracker.stored if record.name in rows}
     tracker.resume(changes, Clock(**state["clock"]))
     for index, attributes in enumerate(state.get("attributes", ())):
