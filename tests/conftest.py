@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from ranks import Ranks
 
 from normparam.spectral.sync.registry import registry
 
@@ -38,3 +39,10 @@ def scratch(tmp_path, monkeypatch):
 def alone(monkeypatch):
     """Forget earlier tests' models. Steps look in on those that live, and counts see that."""
     monkeypatch.setattr(registry, "records", weakref.WeakKeyDictionary())
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pair = Ranks(tmp_path_factory)
+    yield pair
+    pair.stop()

@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from oracles import assert_same, loss_of, mlp, snapshot, train
-from ranks import Ranks
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
@@ -213,12 +212,8 @@ def on_two_ranks(rank, folder):
 
 
 @pytest.mark.slow
-def test_fsdp2(tmp_path_factory, tmp_path):
-    ranks = Ranks(tmp_path_factory)
-    try:
-        ranks.run(on_two_ranks, tmp_path)
-    finally:
-        ranks.stop()
+def test_fsdp2(ranks, tmp_path):
+    ranks.run(on_two_ranks, tmp_path)
 
 
 @pytest.mark.parametrize("path", **pickled.releases_with("lightning.pt"))

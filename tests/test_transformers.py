@@ -14,7 +14,6 @@ import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from oracles import assert_same, mlp
-from ranks import Ranks
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
@@ -446,13 +445,6 @@ def on_two_ranks(rank, folder, fsdp):
     dist.barrier()
     found = loss_of(reopened(gpt, folder / "live/checkpoint-6/average"))
     assert [found, logged(trainer, "eval_average_loss")[-1]] == pytest.approx([expected[-1]] * 2)
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pair = Ranks(tmp_path_factory)
-    yield pair
-    pair.stop()
 
 
 @pytest.mark.parametrize("fsdp", [None, "FULL_STATE_DICT", "SHARDED_STATE_DICT"])

@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracles import assert_same, batch, loss_of, mlp, plain_mlp, train
-from ranks import Ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -218,13 +217,6 @@ def on_two_ranks(rank, kind):
     with pytest.raises(RuntimeError, match="inside swapped"):
         loss.backward()
     dist.barrier()
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pair = Ranks(tmp_path_factory)
-    yield pair
-    pair.stop()
 
 
 @pytest.mark.parametrize("kind", ["ddp", "plain", "normalized"])

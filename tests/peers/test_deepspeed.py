@@ -4,7 +4,6 @@ import os
 import pytest
 import torch
 from oracles import plain_mlp
-from ranks import Ranks
 
 from normparam import ModelAverage
 
@@ -45,9 +44,5 @@ def under_zero(rank, stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_zero_2_is_averaged_and_zero_3_is_refused(tmp_path_factory, stage):
-    ranks = Ranks(tmp_path_factory)
-    try:
-        ranks.run(under_zero, stage)
-    finally:
-        ranks.stop()
+def test_zero_2_is_averaged_and_zero_3_is_refused(ranks, stage):
+    ranks.run(under_zero, stage)

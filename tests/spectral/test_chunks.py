@@ -11,7 +11,6 @@ from commanding import run
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import assert_same, by_svd, data_parallel, link, normed, raw, sigma, snapshot
-from ranks import Ranks
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
@@ -249,20 +248,16 @@ def sharded(rank, shape, options):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_fsdp2(tmp_path_factory):
-    ranks = Ranks(tmp_path_factory)
-    try:
-        for shape, options in [
-            ((9, 5), {"chunks": 3}),
-            ((9, 5), {"chunks": 3, "learnable": True, "target": "current"}),
-            ((5, 9), {"chunks": 3, "dim": 1}),
-            ((3, 4, 5), {"chunks": 3}),
-            ((5, 4, 3), {"chunks": 3, "dim": 2}),
-            ((9, 5), {"chunks": 3, "method": "certified"}),
-        ]:
-            ranks.run(sharded, shape, options)
-    finally:
-        ranks.stop()
+def test_fsdp2(ranks):
+    for shape, options in [
+        ((9, 5), {"chunks": 3}),
+        ((9, 5), {"chunks": 3, "learnable": True, "target": "current"}),
+        ((5, 9), {"chunks": 3, "dim": 1}),
+        ((3, 4, 5), {"chunks": 3}),
+        ((5, 4, 3), {"chunks": 3, "dim": 2}),
+        ((9, 5), {"chunks": 3, "method": "certified"}),
+    ]:
+        ranks.run(sharded, shape, options)
 
 
 def test_norms_are_the_raw_weights_and_cost_a_product_each():

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from oracles import assert_same, assert_same_layers, link, raw, sigma
-from ranks import Ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -28,13 +27,6 @@ from normparam import (
     schedules,
     spectral_norm,
 )
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pool = Ranks(tmp_path_factory)
-    yield pool
-    pool.stop()
 
 
 def uneven(seed=0, **options):

@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from oracles import assert_same, loss_of, normed, plain_mlp, sigma, train
-from ranks import Ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -113,12 +112,8 @@ def on_two_ranks(rank):
     assert found["2.weight"].item() == pytest.approx(sigma(whole["2.weight"]), rel=0.01)
 
 
-def test_fsdp2(tmp_path_factory):
-    ranks = Ranks(tmp_path_factory)
-    try:
-        ranks.run(on_two_ranks)
-    finally:
-        ranks.stop()
+def test_fsdp2(ranks):
+    ranks.run(on_two_ranks)
 
 
 def test_norms_of_a_plain_model_points_to_it():
