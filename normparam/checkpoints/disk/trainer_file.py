@@ -74,20 +74,27 @@ def _has_other_values(folder: Path, stored: Stored) -> bool:
     return False
 
 
+def _load(path: Path) -> tuple[Stored, Mapping[str, int] | None]:
+    """What the file holds, and its checksums if it has them."""
+    contents = files.load(path)
+    if not (isinstance(contents, dict) and isinstance(contents.get("average"), dict)):
+        raise ValueError(f"{path} was not written by ModelAverageCallback. Remove it.")
+    return Stored(contents["average"], contents.get(LIVE, {})), contents.get("beside")
+
+
+def _is_stale(folder: Path, stored: Stored, checksums: Mapping[str, int] | None) -> bool:
+    if checksums is None:
+        return _has_other_values(folder, stored)
+    found = {path.name: _checksum(path) for path in _weights_in(folder)}
+    return any(found.get(name) != value for name, value in checksums.items())
+
+
 def read(folder: Path) -> Stored | None:
     """None if there is no such file. Raises if it is damaged or stale."""
     if not (path := folder / TRAINER_FILE).exists():
         return None
-    contents = files.load(path)
-    if not (isinstance(contents, dict) and isinstance(contents.get("average"), dict)):
-        raise ValueError(f"{path} was not written by ModelAverageCallback. Remove it.")
-    stored = Stored(contents["average"], contents.get(LIVE, {}))
-    if "beside" in contents:
-        found = {path.name: _checksum(path) for path in _weights_in(folder)}
-        is_stale = any(found.get(name) != value for name, value in contents["beside"].items())
-    else:
-        is_stale = _has_other_values(folder, stored)
-    if is_stale:
+    stored, checksums = _load(path)
+    if _is_stale(folder, stored, checksums):
         raise StaleError(
             f"{path} was saved with other weights than those beside it, as when a later run "
             "without the callback writes to the same folder."
@@ -127,11 +134,9 @@ def opened(path: Path, choice: Choice) -> tuple[Input, bool]:
     is_trainers = path.name.startswith(("model.", "pytorch_model.", "adapter_model."))
     if not (is_trainers and (path.parent / TRAINER_FILE).exists()):
         return Input(path, choice), False
-    try:
-        stored = read(path.parent)
-    except StaleError:
-        stored = None  # the weights are those of a run without the callback
-    live = stored.live if stored else {}
+    stored, checksums = _load(path.parent / TRAINER_FILE)
+    # Beside a stale file, the weights are those of a run without the callback.
+    live = stored.live if stored.live and not _is_stale(path.parent, stored, checksums) else {}
     if choice.key != LIVE:
         return Input(path, choice), bool(live)
     return LiveInput(path, choice, live) if live else Input(path, choice._replace(key=None)), False
