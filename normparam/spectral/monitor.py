@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy
 
 from normparam._checks import check_count
 from normparam._torch.runtime import uncompiled
-from normparam._torch.wrappers import is_sharded
 from normparam.checkpoints import native
 from normparam.checkpoints.mean import first_difference, shapes_of
 from normparam.linalg.batched import Job, step_in_place
@@ -58,7 +57,7 @@ class _Watched:
             self.take(
                 State(*(t.to(weight.device, d) for t, d in zip(self.state, dtypes, strict=True)))
             )
-        operators = operators_for(self.spec, weight) if is_sharded(weight) else ()
+        operators = operators_for(self.spec, weight)
         return Job(self.spec, weight, self.state, 1, self.is_moderate, operators)
 
 

@@ -295,7 +295,7 @@ class Norm(Parametrization):
 
     def job(self, weight: Tensor) -> Job:
         """The step that would take the state towards `weight`, the norm's detached input."""
-        operators = operators_for(self.spec, weight) if is_sharded(weight) else ()
+        operators = operators_for(self.spec, weight)
         return Job(
             self.spec, weight, self.state(), self.n_power_iterations, self.moderate, operators
         )

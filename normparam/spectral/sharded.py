@@ -119,7 +119,9 @@ def _in_place(spec: NormSpec, weight: Tensor) -> list[Sharded]:
 
 
 def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
-    """The spec's operators, for a detached weight that may be sharded."""
+    """What must stand in for the spec's own operators: nothing, unless the weight is sharded."""
+    if not is_sharded(weight):
+        return ()
     return _in_place(spec, weight) or spec.operators(whole(weight))
 
 
@@ -127,7 +129,7 @@ def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
 def sigma_for(
     spec: NormSpec, weight: Tensor, vectors: Tensor | None, moderate: bool = False
 ) -> Sigma:
-    """The spec's estimate, likewise. It has a gradient if the weight has one."""
+    """The spec's estimate of a weight that may be sharded, with a gradient if that has one."""
     operators = _in_place(spec, weight)
     if not operators or vectors is None:
         return spec.sigma(whole(weight), vectors, moderate)
