@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam._messages import listed
 from normparam._torch.fused import copy_all
-from normparam._torch.wrappers import is_fsdp, is_sharded, local
+from normparam._torch.wrappers import is_sharded, local
 from normparam.averaging.core.records import Record
 from normparam.averaging.core.sources import Inventory, Source, reshard
 from normparam.averaging.core.tracker import Tracker
@@ -86,7 +86,7 @@ class _Plan:
     """Which of a teacher's tensors takes which average. It holds until either model changes."""
 
     def __init__(self, tracker: Tracker, model: nn.Module, buffers: bool) -> None:
-        reshard([module for module in model.modules() if is_fsdp(module)])
+        reshard(model.modules())
         self._generation = tracker.generation
         self.inventory = inventory = Inventory(model, tracker.options.folded)
         self.pairs = _matches(tracker, [s for s in inventory.sources if buffers or s.is_parameter])
@@ -114,14 +114,33 @@ class Teacher:
         self.model, self.index, self.buffers = model, index, buffers
         self._plan: _Plan | None = None
 
-    def write(self, tracker: Tracker, name: str | None = None) -> None:
-        """Write all of the average, or just its tensor `name`. On an error nothing is written."""
+    def write(self, tracker: Tracker) -> None:
+        """Write all of the average. On an error nothing is written."""
         plan = self._plan
-        if plan is None or not (name or plan.is_current(tracker)):
-            plan, name = _Plan(tracker, self.model, self.buffers), None
+        if plan is None or not plan.is_current(tracker):
+            plan = _Plan(tracker, self.model, self.buffers)
         is_new, self._plan = plan is not self._plan, plan
-        pairs = plan.pairs if name is None else plan.only(name)
-        stored = {} if name else dict(zip(tracker.stored, tracker.values(self.index), strict=True))
+        stored = dict(zip(tracker.stored, tracker.values(self.index), strict=True))
+        self._assign(tracker, plan.pairs, stored, plan.hooked, afresh=is_new)
+
+    def write_one(self, tracker: Tracker, name: str) -> None:
+        """Write only the tensor `name`, which a load has changed before the first update."""
+        if self._plan is None:
+            self.write(tracker)
+        else:
+            pairs = self._plan.only(name)
+            self._assign(tracker, pairs, {}, [own.layer for own, _ in pairs], afresh=True)
+
+    def _assign(
+        self,
+        tracker: Tracker,
+        pairs: Sequence[tuple[Source, Record]],
+        stored: Mapping[Record, Tensor],
+        layers: Sequence[nn.Module],
+        afresh: bool,
+    ) -> None:
+        """Write the values, and fit these layers' norms to them: `afresh`, or by one step."""
+        assert self._plan is not None
         targets, values, computed = [], [], []
         for own, record in pairs:
             value = stored[record] if record in stored else tracker.value(record, self.index, False)
@@ -131,11 +150,10 @@ class Teacher:
             else:
                 targets.append(own.raw())
                 values.append(value)
-        copy_all(list(map(local, targets)) if plan.inventory.sharded else targets, values)
-        layers = [own.layer for own, _ in pairs] if name else plan.hooked
+        copy_all(list(map(local, targets)) if self._plan.inventory.sharded else targets, values)
         if not tracker.options.folded:
             refit_all(layers)
-        elif is_new or name:
+        elif afresh:
             for each in computed:
                 each.refit()
         elif norms := [m for each in computed for m in each.steps() if isinstance(m, Norm)]:
@@ -175,7 +193,10 @@ class Teachers:
     def _write(self, teachers: Sequence[Teacher], name: str | None) -> None:
         with torch.inference_mode(False), torch.no_grad(), autocast_off():
             for teacher in teachers:
-                teacher.write(self._tracker, name)
+                if name is None:
+                    teacher.write(self._tracker)
+                else:
+                    teacher.write_one(self._tracker, name)
 
     def refresh(self, name: str | None = None) -> None:
         """Bring each one up to date: all of it, or its tensor `name`."""
