@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam._checks import not_allowed
 from normparam._torch.modules import Load
-from normparam._torch.wrappers import is_fsdp, is_sharded, local, sharded_like, whole
+from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.averaging.core.sources import reshard
 from normparam.averaging.io import saving
 from normparam.averaging.model_average import ModelAverage, open_swap_of, refresh, tracker_of
@@ -75,7 +75,7 @@ def to_eval_point(optimizers: Iterable[Any]) -> list[Any]:
 
 
 def _sample(model: nn.Module) -> list[Tensor]:
-    reshard([module for module in model.modules() if is_fsdp(module)])
+    reshard(model.modules())
     flats = (local(parameter).detach().flatten() for parameter in model.parameters())
     return [flat[:: len(flat) // _SAMPLE + 1].to("cpu", copy=True) for flat in flats]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -219,7 +219,7 @@ def _factors(norms: dict[int, Norm], weights: list[Tensor]) -> dict[int, Tensor]
     return factors
 
 
-def reshard(modules: Sequence[Any]) -> None:
-    """Put FSDP2 modules back to their shards: a forward with no backward leaves some gathered."""
-    for module in modules:
+def reshard(modules: Iterable[Any]) -> None:
+    """Reshard those that are FSDP2's: a forward with no backward leaves some gathered."""
+    for module in filter(is_fsdp, modules):
         module.reshard()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._torch.fused import SKIPS_ON_FLAG, lerp_unless
+from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, lerp_unless
 from normparam._torch.runtime import foreach_copy_
 from normparam.averaging.core.clock import Tick
 from normparam.averaging.core.records import Record
@@ -150,7 +150,7 @@ class _Batch:
     def __init__(self, tick: Tick) -> None:
         self._tick, self._size = tick, 0
         self._pairs: dict[object, list[_Pair]] = {}
-        self._copies: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+        self._copies: tuple[list[Tensor], list[Tensor]] = [], []
         self._allowed = functools.cache(lambda device: tick.blocked.to(device) == 0)  # type: ignore[union-attr]
 
     def _store(self, row: Tensor, value: Tensor) -> None:
@@ -169,7 +169,7 @@ class _Batch:
         dtype = working_dtype(row.dtype)
         if factor is None:
             new = torch.empty_like(row, dtype=dtype)
-            targets, sources = self._copies.setdefault((value.dtype, dtype, row.device), ([], []))
+            targets, sources = self._copies
             targets.append(new)
             sources.append(value)
         else:
@@ -183,12 +183,11 @@ class _Batch:
             self.flush()
 
     def flush(self) -> None:
-        for targets, sources in self._copies.values():
-            foreach_copy_(targets, sources)
+        copy_all(*self._copies)
         for pairs in self._pairs.values():
             for index, share in enumerate(self._tick.shares):
                 self._lerp([pair.rows[index] for pair in pairs], [p.value for p in pairs], share)
-        self._pairs, self._copies, self._size = {}, {}, 0
+        self._pairs, self._copies, self._size = {}, ([], []), 0
 
     def _lerp(self, rows: list[Tensor], values: list[Tensor], share: Any) -> None:
         number, _, blocked = self._tick

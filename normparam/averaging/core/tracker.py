@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.runtime import is_capturing
-from normparam._torch.wrappers import is_fsdp, local
+from normparam._torch.wrappers import local
 from normparam.averaging.core import guard, initial_values
 from normparam.averaging.core.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.core.records import Record, reconcile
@@ -152,7 +152,7 @@ class Tracker:
             )
 
     def _reconcile(self, anew: bool = False) -> None:
-        reshard([module for module in self.model.modules() if is_fsdp(module)])
+        reshard(self.model.modules())
         with _writing():
             inventory = Inventory(self.model, self.options.folded)
             if not self.generation:
