@@ -34,9 +34,10 @@ class Write(NamedTuple):
     """Does it, to this tensor in the place of the target."""
     differentiable: bool
 
-    def handles(self) -> list[Handle]:
+    def tensors(self) -> list[Tensor]:
         """Those that it reads."""
-        return _handles((self.operands, self.options))
+        leaves = tree_leaves((self.operands, self.options))
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 class Listener(Protocol):
@@ -50,6 +51,9 @@ class Listener(Protocol):
     def on_escape(self) -> None:
         """The memory has been given to code whose writes cannot be seen."""
 
+    def on_result(self, source: Handle, result: Tensor) -> None:
+        """One operation has computed `result`, in other memory, from the values of `source`."""
+
     def on_write(self, write: Write) -> Any:
         """Carry the write out, and return its result."""
 
@@ -60,7 +64,9 @@ def _is_write(name: str) -> bool:
 
 
 def _handles(things: Any) -> list[Handle]:
-    return [leaf for leaf in tree_leaves(things) if type(leaf) is Handle]
+    if isinstance(things, tuple | list):
+        return [handle for thing in things for handle in _handles(thing)]
+    return [things] if type(things) is Handle else []
 
 
 class _Related(type(Tensor)):  # type: ignore[misc]
@@ -143,22 +149,30 @@ def _read(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
                 first.listener.on_escape()
             # A leaf stays one, or it could not be copied.
             leaf = first.detach().requires_grad_(first.requires_grad)
-            return func(leaf if first.is_leaf else plain(first), *args[1:], **kwargs)
-        result = func(*args, **kwargs)
+            result = func(leaf if first.is_leaf else plain(first), *args[1:], **kwargs)
+        else:
+            result = func(*args, **kwargs)
         for value in result if isinstance(result, tuple | list) else (result,):
             if type(value) is Tensor and torch._C._has_storage(value):
-                _adopt_view(value, (*args, *kwargs.values()))
+                _relate(value, _sources(name, args, kwargs))
         return result
 
 
-def _adopt_view(value: Tensor, arguments: Sequence[Any]) -> None:
-    storage = value.untyped_storage()
-    for argument in arguments:
-        if type(argument) is Handle and argument.listener.memory.untyped_storage() is storage:
-            listened(value, argument.listener)
+def _sources(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Handle]:
+    """The handles whose values an operation reads. Some take only a shape or a dtype from one."""
+    if name.startswith("new") or name.endswith("_like"):
+        return []
+    return _handles(args[:1] if name == "to" or name.endswith("_as") else (*args, *kwargs.values()))
+
+
+def _relate(result: Tensor, sources: list[Handle]) -> None:
+    storage = result.untyped_storage()
+    for source in sources:
+        if source.listener.memory.untyped_storage() is storage:
+            listened(result, source.listener)
             return
-        if isinstance(argument, tuple | list):
-            _adopt_view(value, argument)
+    for source in sources:
+        source.listener.on_result(source, result)
 
 
 @uncompiled

@@ -29,6 +29,19 @@ def scaled_kaiming(layer, name):
     getattr(layer, name).data *= 0.1
 
 
+def by_gates_from_its_shape(layer, name):
+    weight = getattr(layer, name).data
+    weight[0] = torch.rand_like(weight[0])
+    weight[1] = weight.new_ones(weight.shape[1:])
+    weight[2] = torch.rand(weight.shape[1:]).double().type_as(weight).to(weight)
+
+
+def from_its_new_values(layer, name):
+    weight = getattr(layer, name).data.normal_()
+    weight[0] = weight[[1, 2]].mean(0)
+    weight[1] = weight.mean(0)
+
+
 def replaced(layer, name):
     getattr(layer, name).data = torch.randn(getattr(layer, name).shape)
 
@@ -63,6 +76,7 @@ INITS = {
     "foreach": calling(lambda weight: torch._foreach_mul_([weight.data], 3.0)),
     "init on data": calling(lambda weight: nn.init.xavier_normal_(weight.data, 1.0)),
     **{f.__name__: f for f in (by_gates, scaled_kaiming, replaced, one_row, through_out)},
+    **{f.__name__: f for f in (by_gates_from_its_shape, from_its_new_values)},
 }
 LAYERS = {
     "Linear": (lambda: nn.Linear(7, 6), "weight"),
@@ -121,11 +135,26 @@ def test_apply_reaches_every_layer_inside_cached():
             assert sigma(layer.weight) == pytest.approx(1, abs=1e-5)
 
 
+def chosen_rows(w):
+    w[torch.tensor([0, 2])] *= 2
+
+
+def chosen_entries(w):
+    w[w > 0] += 0.1
+
+
 EDITS = {
     "clamp": lambda w: w.clamp_(-0.1, 0.1),
     "add": lambda w: w.add_(torch.eye(6)),
     "mask by product": lambda w: w.mul_(torch.ones(6, 6).triu()),
     "copy from itself": lambda w: w.__setitem__(0, w[1]),
+    "copy an entry": lambda w: w.__setitem__((0, 0), w[1, 1]),
+    "mean row": lambda w: w.__setitem__(0, w.mean(0)),
+    "view of a result": lambda w: w[:2].copy_(w[2:].sum(0)[None]),
+    "deep copy": lambda w: w[0].copy_(copy.deepcopy(w)[1]),
+    "chosen rows": chosen_rows,
+    "chosen entries": chosen_entries,
+    "clamp by a mask": lambda w: w.__setitem__(w > 0.1, 0.1),
     "accumulate": lambda w: w.index_put_((torch.tensor([0]),), torch.ones(6), accumulate=True),
     "out": lambda w: torch.add(w, 0.1, out=w),
     "inplace=True": lambda w: nn.functional.relu(w, inplace=True),
@@ -141,6 +170,47 @@ def test_any_other_write_makes_the_edited_values_the_raw_weight(edit):
         edit(held)
     assert_same([raw(layer).data, held], [expected, expected])
     torch.testing.assert_close(layer.weight, 2 * expected / sigma(expected))
+
+
+def test_a_row_is_computed_from_one_read_and_written_through_another():
+    layer = normed(nn.Embedding(30, 6))
+    expected = layer.weight.detach().clone()
+    expected[0] = expected.mean(0)
+    with pytest.warns(UserWarning, match="normalized again.*fold first"):
+        layer.weight.data[0] = layer.weight.mean(0)
+    torch.testing.assert_close(layer.weight, expected / sigma(expected))
+
+
+UNTRACED = {
+    "two operations": lambda w: w.__setitem__(0, w[[1, 2]].mean(0)),
+    "a mask": lambda w: w.__setitem__(w.abs() > 0.1, 0.1),
+    "NumPy": lambda w: w[0].copy_(torch.from_numpy(w.numpy().mean(0))),
+}
+
+
+@pytest.mark.parametrize("write", UNTRACED.values(), ids=UNTRACED)
+def test_a_partial_copy_that_may_be_in_the_normalized_scale_is_told_a_call_that_works(write):
+    plain = nn.Embedding(30, 6)
+    told, advised = normed(copy.deepcopy(plain)), normed(copy.deepcopy(plain))
+    with pytest.warns(UserWarning, match="another scale.*raw_weights"):
+        write(told.weight.data)
+    with raw_weights(advised):
+        write(advised.weight.data)
+    write(plain.weight.data)
+    torch.testing.assert_close(advised.weight, plain.weight / sigma(plain.weight))
+
+
+SCALE_FREE = {
+    "pruning": lambda w: w.masked_fill_(w.abs() < w.abs().max() / 2, 0),
+    "a number": lambda w: (w.norm(dim=1), w[0].fill_(0.5)),
+    "a printout": lambda w: (repr(w), w.std(), w[0].copy_(torch.ones(6))),
+    "a whole copy": lambda w: (w.norm(dim=1), w.copy_(torch.eye(30, 6))),
+}
+
+
+@pytest.mark.parametrize("write", SCALE_FREE.values(), ids=SCALE_FREE)
+def test_a_read_before_a_fill_whose_scale_is_not_in_doubt_is_not_told(write):
+    check(nn.Embedding(30, 6), "weight", calling(lambda weight: write(weight.data)), normed)
 
 
 def data_times(layer):
@@ -176,6 +246,7 @@ WRITES = {
     "fill": lambda w: w.normal_(),
     "part": lambda w: w[1].fill_(0.3),
     "item": lambda w: w.__setitem__((2, slice(3)), 0.5),
+    "row": lambda w: w.__setitem__(3, torch.ones(6)),
     "scale": lambda w: w.mul_(0.3),
     "scale a part": lambda w: w[:, 2].div_(7),
 }
@@ -183,13 +254,14 @@ READS = [
     lambda layer: repr(layer.weight),
     lambda layer: layer.weight.std().item(),
     lambda layer: layer.weight.data[0].tolist(),
+    lambda layer: layer.weight.mean(0),
     lambda layer: layer.weight.detach().numpy().sum(),
     lambda layer: layer(torch.ones(6)),
     lambda layer: (norms(layer), fold(layer), layer.state_dict()),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*normalized again")
+@pytest.mark.filterwarnings("ignore:.*(normalized again|another scale)")
 @given(
     st.lists(st.tuples(st.sampled_from(list(WRITES)), st.sampled_from(READS)), max_size=4),
     st.sampled_from([{}, {"clip": True, "target": 0.5}, {"target": "current"}]),

@@ -17,7 +17,7 @@ from normparam._torch.lists import lists_of, originals_of
 from normparam._torch.modules import parameters_of
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.layer import share
-from normparam.spectral.sync import ties
+from normparam.spectral.sync import ties, writes
 
 
 def bind_if_registering(member: Parametrization) -> bool:
@@ -41,6 +41,8 @@ def _on_module(parent: nn.Module, key: str, child: nn.Module | None) -> None:
         return  # a new list under construction: the layer is untouched so far
     if not appending and (key != site.name or plist[0] is not site.member):
         return
+    if record := writes.record_of(plist):
+        record.taken_out = False  # torch has just tried the new member on the weight
     if isinstance(site.member, Parametrization):
         site.member.settle_in(plist, originals_of(plist))
     if isinstance(site.member, Parametrization) or layer_class.is_shared(site.layer):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -58,6 +58,10 @@ class Record:
     # writes.py
     unwatched: tuple[Tensor, Tensor] | None = None
     """Memory that was handed out with no way to see writes, and a copy of it."""
+    results: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
+    """The memory of each tensor that one operation has computed from the weight."""
+    taken_out: bool = False
+    """The weight's values have been taken out since it was written. That decides only a warning."""
 
     def unhook(self) -> None:
         for hook in self.hooks:

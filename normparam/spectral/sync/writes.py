@@ -1,7 +1,8 @@
 """Passing an in-place write to `layer.weight`, which is computed, on to the layer.
 
 The operation alone decides. A fill, a copy or a scaling by a number is done to the raw weight too.
-After any other, or one that reads the weight itself, the edited values become the raw weight.
+After any other, or one that is given the weight itself or the result of one operation on it, the
+edited values become the raw weight.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 import numbers
 import warnings
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.frames import is_in_forward
@@ -28,6 +30,11 @@ from normparam.spectral.sync.registry import Record, registry
 from normparam.weights.members import evaluate
 
 _FIX = "Write inside `with normparam.raw_weights(model):`, or assign: layer.weight = value."
+_OTHER_SCALE = (
+    "is normalized, and values were copied into part of its raw weight, which has another scale. "
+    "If they were computed from the normalized weight, they are now the wrong size. Compute and "
+    "write them inside `with normparam.raw_weights(model):`."
+)
 _FILLS = {
     *("out", "copy_", "__setitem__", "fill_", "zero_", "fill_diagonal_", "triu_", "tril_"),
     *("masked_fill_", "masked_scatter_", "index_fill_", "index_copy_", "index_put_", "scatter_"),
@@ -78,6 +85,15 @@ def _is_scaling(write: Write) -> bool:
     )
 
 
+def _is_of(plist: ParametrizationList, tensor: Tensor, results: Container[UntypedStorage]) -> bool:
+    """Whether `tensor` is a view of this weight, or of one of the `results` computed from it."""
+    own = tensor.listener if type(tensor) is Handle else None
+    if isinstance(own, _Value) and own.plist() is plist:
+        return True
+    has_memory = type(tensor) is Tensor and tensor.layout is torch.strided
+    return has_memory and tensor.untyped_storage() in results
+
+
 def _changes_nothing(write: Write) -> bool:
     """`w[i] *= 2` and `w.data *= 2` each end by assigning a view to itself."""
     if write.name not in ("copy_", "__setitem__") or not write.operands:
@@ -107,8 +123,8 @@ def _tell_if_undone(
 class _Value:
     """One value of a computed weight, in a user's hands."""
 
-    def __init__(self, layer: nn.Module, name: str, value: Tensor) -> None:
-        self.layer, self.name = weakref.ref(layer), name
+    def __init__(self, layer: nn.Module, name: str, value: Tensor, in_forward: bool) -> None:
+        self.layer, self.name, self.in_forward = weakref.ref(layer), name, in_forward
         self.plist = weakref.ref(lists_of(layer)[name])
         self.memory = value.data
         self._raw: Tensor | None = None
@@ -119,7 +135,20 @@ class _Value:
 
     def on_escape(self) -> None:
         if (plist := self.plist()) is not None and (record := record_of(plist)):
-            record.unwatched = self.memory, self.memory.clone()
+            record.unwatched, record.taken_out = (self.memory, self.memory.clone()), True
+
+    def on_result(self, source: Handle, result: Tensor) -> None:
+        if self.in_forward or self._holds_raw(source):
+            return
+        if (plist := self.plist()) is not None and (record := record_of(plist)):
+            record.results.add(result.untyped_storage())
+            record.taken_out |= result.ndim > 0
+
+    def _holds_raw(self, part: Handle) -> bool:
+        """Whether a write has left this part equal to the raw weight's, as a fill does."""
+        if self._raw is None or part.dtype != self.memory.dtype:
+            return False
+        return _is_same(self._like(part, self._raw)[1], part)
 
     def is_current(self, plist: ParametrizationList) -> bool:
         """Whether nothing else has changed the weight since this value was read."""
@@ -158,16 +187,17 @@ class _Value:
             self.memory.clone(),
             [member for member in ours_in(plist) if member.keeps_norm()],
         )
-        reads_itself = any(
-            isinstance(each.listener, _Value) and each.listener.plist() is plist and each.ndim
-            for each in write.handles()
-        )
-        is_first = self._raw is None
-        simple = not reads_itself and write.target.dtype == self.memory.dtype
+        record = record_of(plist)
+        is_whole_copy = write.name == "copy_" and write.target.numel() == before.numel() > 0
+        # A whole copy leaves no raw entry beside the new ones, so their scale does not matter.
+        results = () if record is None or is_whole_copy else record.results
+        reads_itself = any(_is_of(plist, each, results) for each in write.tensors())
+        is_first, is_plain = self._raw is None, write.target.dtype == self.memory.dtype
+        fills = is_plain and _is_fill(write) and not reads_itself
         with torch.no_grad():
-            if simple and _is_fill(write):
-                result = self._fill(plist, write)
-            elif simple and _is_scaling(write):
+            if fills:
+                result = self._fill(plist, write, record is not None and record.taken_out)
+            elif is_plain and _is_scaling(write):
                 result = self._scale(plist, write)
             else:
                 result = self._edit(plist, write, before, bool(keeping))
@@ -176,23 +206,26 @@ class _Value:
         for member in keeping:
             member.restart()
         ties.refit_users(plist)
-        is_whole_copy = write.name == "copy_" and write.target.numel() == before.numel() > 0
-        if is_whole_copy and is_first and simple and not keeping:
+        if is_whole_copy and is_first and fills and not keeping:
             # Another network's weight, as copied to a target, is a little off its norm anyway.
             _tell_if_undone(plist, before, self.memory, 2e-3, 4 / before.numel() ** 0.5)
-        if record := record_of(plist):
-            record.unwatched = None
+        if record:
+            record.unwatched, record.taken_out = None, False
         forget_cached()
         return result
 
-    def _fill(self, plist: ParametrizationList, write: Write) -> Any:
+    def _fill(self, plist: ParametrizationList, write: Write, taken_out: bool) -> Any:
         """Run it once, since it may be random, on a value that shows which entries it has set."""
         unset = torch.full_like(self.memory, -0.7853 * torch.finfo(self.memory.dtype).max)
         values, part = self._like(write.target, unset)
         result, written = write.run(part), values != unset
+        in_doubt = taken_out and any(each.ndim for each in write.tensors())
         with unwrapped(plist) as raw:
             for each in (self.memory, raw):
                 each.copy_(torch.where(written, values, each))
+            in_doubt = in_doubt and not torch.allclose(self.memory, raw, 1e-2, 0, equal_nan=True)
+        if in_doubt and values[written].any():
+            _tell(plist, _OTHER_SCALE)
         return result
 
     def _scale(self, plist: ParametrizationList, write: Write) -> Any:
@@ -225,7 +258,7 @@ def handed_out(
         # Another author's parametrization may return a tensor that it keeps.
         is_fresh = isinstance(members_of(lists_of(layer)[name])[-1], Parametrization)
         return listened(
-            value if is_fresh else value.as_subclass(Tensor), _Value(layer, name, value)
+            value if is_fresh else value.as_subclass(Tensor), _Value(layer, name, value, in_forward)
         )
     return value
 
