@@ -194,6 +194,7 @@ def test_a_partial_copy_that_may_be_in_the_normalized_scale_is_told_a_call_that_
     told, advised = normed(copy.deepcopy(plain)), normed(copy.deepcopy(plain))
     with pytest.warns(UserWarning, match="another scale.*raw_weights"):
         write(told.weight.data)
+    assert sigma(told.weight) == pytest.approx(1, abs=1e-4)
     with raw_weights(advised):
         write(advised.weight.data)
     write(plain.weight.data)

@@ -30,11 +30,6 @@ from normparam.spectral.sync.registry import Record, registry
 from normparam.weights.members import evaluate
 
 _FIX = "Write inside `with normparam.raw_weights(model):`, or assign: layer.weight = value."
-_OTHER_SCALE = (
-    "is normalized, and values were copied into part of its raw weight, which has another scale. "
-    "If they were computed from the normalized weight, they are now the wrong size. Compute and "
-    "write them inside `with normparam.raw_weights(model):`."
-)
 _FILLS = {
     *("out", "copy_", "__setitem__", "fill_", "zero_", "fill_diagonal_", "triu_", "tril_"),
     *("masked_fill_", "masked_scatter_", "index_fill_", "index_copy_", "index_put_", "scatter_"),
@@ -120,6 +115,17 @@ def _tell_if_undone(
         )
 
 
+def _tell_if_mixed(plist: ParametrizationList, before: Tensor, after: Tensor, raw: Tensor) -> None:
+    """Warn if a fill has put values other than zero beside raw ones of another scale."""
+    if after[after != before].any() and not torch.allclose(after, raw, 1e-2, 0, equal_nan=True):
+        _tell(
+            plist,
+            "is normalized, and values were copied into part of its raw weight, which has another "
+            "scale. If they were computed from the normalized weight, they are now the wrong size. "
+            "Compute and write them inside `with normparam.raw_weights(model):`.",
+        )
+
+
 class _Value:
     """One value of a computed weight, in a user's hands."""
 
@@ -148,7 +154,7 @@ class _Value:
         """Whether a write has left this part equal to the raw weight's, as a fill does."""
         if self._raw is None or part.dtype != self.memory.dtype:
             return False
-        return _is_same(self._like(part, self._raw)[1], part)
+        return _is_same(self._part(self._raw, part), part)
 
     def is_current(self, plist: ParametrizationList) -> bool:
         """Whether nothing else has changed the weight since this value was read."""
@@ -157,13 +163,16 @@ class _Value:
         with unwrapped(plist) as raw:
             return _is_same(self._raw, raw)
 
-    def _like(self, target: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """A copy of `values` that is laid out as this value is, and the `target`'s part of it."""
-        whole = torch.empty_strided(
+    def _laid_out(self, values: Tensor) -> Tensor:
+        """A copy of `values` that is laid out in memory as this value is."""
+        return torch.empty_strided(
             self.memory.shape, self.memory.stride(), dtype=values.dtype, device=values.device
         ).copy_(values)
-        offset = target.storage_offset() - self.memory.storage_offset()
-        return whole, whole.as_strided(target.shape, target.stride(), offset)
+
+    def _part(self, whole: Tensor, view: Tensor) -> Tensor:
+        """The part of `whole`, which `_laid_out` made, that `view` is of this value."""
+        offset = view.storage_offset() - self.memory.storage_offset()
+        return whole.as_strided(view.shape, view.stride(), offset)
 
     def on_write(self, write: Write) -> Any:
         layer, plist = self.layer(), self.plist()
@@ -196,42 +205,40 @@ class _Value:
         fills = is_plain and _is_fill(write) and not reads_itself
         with torch.no_grad():
             if fills:
-                result = self._fill(plist, write, record is not None and record.taken_out)
+                result = self._fill(plist, write)
             elif is_plain and _is_scaling(write):
                 result = self._scale(plist, write)
             else:
                 result = self._edit(plist, write, before, bool(keeping))
         with unwrapped(plist) as raw:
-            self._raw = raw.clone()
+            self._raw = self._laid_out(raw)
         for member in keeping:
             member.restart()
         ties.refit_users(plist)
         if is_whole_copy and is_first and fills and not keeping:
             # Another network's weight, as copied to a target, is a little off its norm anyway.
             _tell_if_undone(plist, before, self.memory, 2e-3, 4 / before.numel() ** 0.5)
-        if record:
-            record.unwatched, record.taken_out = None, False
         forget_cached()
+        if record:
+            taken_out, record.taken_out, record.unwatched = record.taken_out, False, None
+            if taken_out and fills and any(each.ndim for each in write.tensors()):
+                _tell_if_mixed(plist, before, self.memory, self._raw)
         return result
 
-    def _fill(self, plist: ParametrizationList, write: Write, taken_out: bool) -> Any:
+    def _fill(self, plist: ParametrizationList, write: Write) -> Any:
         """Run it once, since it may be random, on a value that shows which entries it has set."""
         unset = torch.full_like(self.memory, -0.7853 * torch.finfo(self.memory.dtype).max)
-        values, part = self._like(write.target, unset)
-        result, written = write.run(part), values != unset
-        in_doubt = taken_out and any(each.ndim for each in write.tensors())
+        values = self._laid_out(unset)
+        result, written = write.run(self._part(values, write.target)), values != unset
         with unwrapped(plist) as raw:
             for each in (self.memory, raw):
                 each.copy_(torch.where(written, values, each))
-            in_doubt = in_doubt and not torch.allclose(self.memory, raw, 1e-2, 0, equal_nan=True)
-        if in_doubt and values[written].any():
-            _tell(plist, _OTHER_SCALE)
         return result
 
     def _scale(self, plist: ParametrizationList, write: Write) -> Any:
         with unwrapped(plist) as raw:
-            values, part = self._like(write.target, raw)
-            write.run(part)
+            values = self._laid_out(raw)
+            write.run(self._part(values, write.target))
             raw.copy_(values)
         return write.run(write.target)
 
