@@ -399,7 +399,8 @@ def private_names(source):
 
 def test_every_private_name_is_pinned():
     assert private_names("from a._b import _c\nx._d('e._f', __g__)") == {"_b", "_c", "_d", "_f"}
-    ours = {"_normparam_base", "_before_cast", "_on_cast", "_on_load", "_on_save", "_foreach_"}
+    ours = {"_normparam_base", "_before_cast", "_on_cast", "_on_load", "_on_save"}
+    ours |= {"_foreach_", "_like", "_as"}  # parts of operations' names
     files = Path(_torch.__file__).parent.glob("*.py")
     used = {name for file in files for name in private_names(file.read_text())}
     assert used - ours == PINNED

@@ -111,11 +111,12 @@ def test_a_shared_base_is_left_alone_and_an_update_allocates_nothing():
     def allocated(each):
         with torch.profiler.profile(profile_memory=True) as profile:
             each.update_average()
-        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+        # Single allocations are exact. In torch 2.9, the totals by operation vary from run to run.
+        return sum(max(event.nbytes(), 0) for event in profile.profiler.kineto_results.events())
 
     with_teacher, without = (ModelAverage(student, BETA, 0) for _ in "ab")
     with_teacher.add_teacher(teacher)
-    assert allocated(with_teacher) == allocated(without)
+    assert allocated(with_teacher) == allocated(without) > 0
 
 
 def test_it_is_right_after_a_load_a_resume_a_restart_and_a_cast():
