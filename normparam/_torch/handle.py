@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass as as_plain_tensors
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from normparam._torch.runtime import uncompiled
 
@@ -36,8 +36,7 @@ class Write(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Those that it reads."""
-        leaves = tree_leaves((self.operands, self.options))
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return _tensors((*self.operands, *self.options.values()))
 
 
 class Listener(Protocol):
@@ -63,10 +62,14 @@ def _is_write(name: str) -> bool:
     return name in _WRITES or (trailing and name not in _METADATA)
 
 
-def _handles(things: Any) -> list[Handle]:
+def _tensors(things: Any) -> list[Tensor]:
     if isinstance(things, tuple | list):
-        return [handle for thing in things for handle in _handles(thing)]
-    return [things] if type(things) is Handle else []
+        return [tensor for thing in things for tensor in _tensors(thing)]
+    return [things] if isinstance(things, Tensor) else []
+
+
+def _handles(things: Any) -> list[Handle]:
+    return [tensor for tensor in _tensors(things) if type(tensor) is Handle]
 
 
 class _Related(type(Tensor)):  # type: ignore[misc]

@@ -80,10 +80,15 @@ def _is_scaling(write: Write) -> bool:
     )
 
 
+def _viewed(plist: ParametrizationList, tensor: Tensor) -> _Value | None:
+    """The value of this weight that `tensor` is a view of, if there is one."""
+    own = tensor.listener if type(tensor) is Handle else None
+    return own if isinstance(own, _Value) and own.plist() is plist else None
+
+
 def _is_of(plist: ParametrizationList, tensor: Tensor, results: Container[UntypedStorage]) -> bool:
     """Whether `tensor` is a view of this weight, or of one of the `results` computed from it."""
-    own = tensor.listener if type(tensor) is Handle else None
-    if isinstance(own, _Value) and own.plist() is plist:
+    if _viewed(plist, tensor):
         return True
     has_memory = type(tensor) is Tensor and tensor.layout is torch.strided
     return has_memory and tensor.untyped_storage() in results
@@ -272,7 +277,5 @@ def handed_out(
 
 def is_own_value(plist: ParametrizationList, value: Tensor) -> bool:
     """Whether `value` is this weight itself, as at the end of `layer.weight *= 2`."""
-    own = value.listener if type(value) is Handle else None
-    if not isinstance(own, _Value) or own.plist() is not plist:
-        return False
-    return value.is_set_to(own.memory) and own.is_current(plist)
+    own = _viewed(plist, value)
+    return own is not None and value.is_set_to(own.memory) and own.is_current(plist)
