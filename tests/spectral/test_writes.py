@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -214,6 +215,17 @@ def test_a_read_before_a_fill_whose_scale_is_not_in_doubt_is_not_told(write):
     check(nn.Embedding(30, 6), "weight", calling(lambda weight: write(weight.data)), normed)
 
 
+def test_what_a_forward_computes_from_the_weight_brings_no_warning():
+    class Product(nn.Linear):
+        def forward(self, x):
+            return self.weight @ x
+
+    layer = normed(Product(6, 6))
+    layer(torch.ones(6))
+    layer.weight.data[0] = torch.ones(6)
+    assert_same(raw(layer).data[0], torch.ones(6))
+
+
 def data_times(layer):
     layer.weight.data *= 0.1
 
@@ -262,7 +274,7 @@ READS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*(normalized again|another scale)")
+@pytest.mark.filterwarnings("ignore:.*normalized again")
 @given(
     st.lists(st.tuples(st.sampled_from(list(WRITES)), st.sampled_from(READS)), max_size=4),
     st.sampled_from([{}, {"clip": True, "target": 0.5}, {"target": "current"}]),
@@ -277,14 +289,17 @@ def test_reads_between_writes_change_nothing_and_the_hand_has_ordinary_values(st
             if reading:
                 read(layer), held.sum()
             held = held if hold else layer.weight.data
-            expected = held.clone()
+            expected = torch.tensor(held.tolist())  # a list, as a clone would be a read
             for each in (expected, held):
                 torch.manual_seed(number)
                 WRITES[name](each)
-            assert_same(held, expected)
+            assert_same(torch.tensor(held.tolist()), expected)
         return snapshot(layer)
 
-    assert_same(run(True), run(False))
+    unread = run(False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*another scale")  # which only a read may bring
+        assert_same(run(True), unread)
 
 
 def test_copying_one_layers_weight_into_another():
