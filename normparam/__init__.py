@@ -1,12 +1,12 @@
 """Stateless spectral normalization, certified bounds and model averaging for PyTorch."""
 
 from normparam import checkpoints, functional, layers, posthoc, schedules
-from normparam._moved import restore_names as _restore_names
 from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.soup import soup
 from normparam.diagnostics.audit.report import audit
 from normparam.diagnostics.certify import certify
 from normparam.diagnostics.lipschitz.bound import lipschitz_bound
+from normparam.migrate import restore_names as _restore_names
 from normparam.spectral.api import advance, remove_spectral_norm, spectral_norm
 from normparam.spectral.apply import apply_spectral_norm
 from normparam.spectral.conv_norm import ConvSpectralNorm

@@ -11,13 +11,13 @@ import normparam
 
 PACKAGE = Path(normparam.__file__).parent
 LEVELS = [
-    "_moved",
     "_messages",
     "_checks",
     "_torch",
     "linalg",
     "layers",
     "weights",
+    "migrate",
     "checkpoints",
     "spectral",
     "functional",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from normparam import migrate
 from normparam._checks import not_allowed
 from normparam._torch.modules import Load
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
@@ -94,8 +95,7 @@ class CallbackCore:
         self._left: list[Tensor] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state.pop("_swap", None)  # from release 0.2, which had no `_left`
-        vars(self).update({"_left": None, **state})
+        vars(self).update(migrate.callback_core(state))
 
     def ready(self, model: nn.Module) -> ModelAverage:
         """The average, built only now that the model is on its devices and has its weights."""

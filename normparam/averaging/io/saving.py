@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normparam import migrate
 from normparam._torch.modules import EXTRA_STATE_KEY, Load
 from normparam._torch.wrappers import local, unwrap
 from normparam.averaging.core.clock import Clock
@@ -18,7 +19,6 @@ from normparam.averaging.options import Options
 from normparam.averaging.use import swapping
 from normparam.checkpoints import native
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
-from normparam.weights.computed import Scaled, computed_in, inputs_in
 from normparam.weights.naming import join, layers_of, resolve
 
 
@@ -128,18 +128,8 @@ def _translate(tracker: Tracker, load: Load) -> None:
 
 
 def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rows by name, without those that version 1 stored and that are now folded or not stored."""
-    for path, layer in layers_of(tracker.model) if tracker.options.folded else ():
-        for name in (
-            join(path, name)
-            for name, each in computed_in(layer).items()
-            if isinstance(each, Scaled)
-        ):
-            if name not in given and {f"{name}_ori", f"{name}_scale"} <= given.keys():
-                rows, scale = given[f"{name}_ori"], given[f"{name}_scale"]
-                given[name] = rows * scale.reshape(-1, *[1] * (rows.ndim - 1))
-        for name in inputs_in(layer):
-            given.pop(join(path, name), None)
+    """Rows by name, without those of tensors that are read from the live model."""
+    given = migrate.folded_rows(tracker.model, given) if tracker.options.folded else given
     unstored = {record.name for record in tracker.records if record.rows is None}
     return {name: rows for name, rows in given.items() if name not in unstored}
 

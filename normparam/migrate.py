@@ -1,7 +1,6 @@
-"""Names that released pickles use, and whose files have since moved.
+"""Opening what earlier releases stored: their pickles' names, and their averages.
 
-A pickle names a function by the file that defined it, so one of a model that keeps
-`self.norm = spectral_norm` would not open after a move.
+A pickle names a class or a function by the file that defined it, so each move needs a line here.
 """
 
 from __future__ import annotations
@@ -10,6 +9,12 @@ import functools
 import pkgutil
 import sys
 import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from normparam.weights.computed import Scaled, computed_in, inputs_in
+from normparam.weights.naming import join, layers_of
 
 # By the module that had them: the names, and a module that has them now.
 _MOVED = {
@@ -42,3 +47,22 @@ def restore_names() -> None:
         path = f"normparam.{old}"
         module = sys.modules.setdefault(path, types.ModuleType(path))
         vars(module)["__getattr__"] = functools.partial(_find, old)
+
+
+def folded_rows(model: nn.Module, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Averages by name. Version 1 stored imaginaire's raw weights and scales, which are folded."""
+    rows = dict(rows)
+    for path, layer in layers_of(model):
+        scaled = [join(path, k) for k, v in computed_in(layer).items() if isinstance(v, Scaled)]
+        for name in scaled:
+            if name not in rows and {f"{name}_ori", f"{name}_scale"} <= rows.keys():
+                raw, scale = rows[f"{name}_ori"], rows[f"{name}_scale"]
+                rows[name] = raw * scale.reshape(-1, *[1] * (raw.ndim - 1))
+        for name in inputs_in(layer):
+            rows.pop(join(path, name), None)
+    return rows
+
+
+def callback_core(state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a pickled `CallbackCore`. Release 0.2 had `_swap`, and no `_left`."""
+    return {"_left": None} | {name: value for name, value in state.items() if name != "_swap"}
