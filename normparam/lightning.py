@@ -54,8 +54,8 @@ class ModelAverageCallback(Callback):
 
     def __init__(
         self,
-        beta: Beta = 0.9999,
-        start_iteration: int = 1000,
+        beta: Beta | None = None,
+        start_iteration: int | None = None,
         *,
         submodule: str = "",
         optimizer_index: int | None = None,

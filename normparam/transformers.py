@@ -25,7 +25,6 @@ from normparam.averaging import callbacks
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
 from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.options import Beta
-from normparam.averaging.schedules import ramp
 from normparam.checkpoints.containers import TRAINER_FILE
 from normparam.checkpoints.disk import trainer_file
 from normparam.checkpoints.disk.trainer_file import Stored
@@ -33,9 +32,6 @@ from normparam.weights.blending import is_codes
 from normparam.weights.naming import layers_of
 
 __all__ = ["ModelAverageCallback"]
-
-# Fine-tuning is short and starts from good weights, so the window grows with the run.
-_RAMP = ramp()
 
 
 # Pickled averages name these two filters.
@@ -106,9 +102,8 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
     goes on. By default the first average is what the Trainer evaluates, saves and is left with.
 
     Args:
-        beta: as for `ModelAverage`, and so are `start_iteration` and `options`. By default it
-            rises with the step, as `schedules.ramp()`. Frozen parameters are left out, unless
-            `include` or `exclude` is given.
+        beta: as for `ModelAverage`, and so are `start_iteration` and `options`. Frozen
+            parameters are left out, unless `include` or `exclude` is given.
         save: "live" leaves the run as it would be without us, and adds an `average/` folder to
             each checkpoint and each `save_model`. "average" saves that in the model's place. By
             default, what `evaluate_average` scores under the usual names.
@@ -118,7 +113,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(
         self,
-        beta: Beta = _RAMP,
+        beta: Beta | None = None,
         start_iteration: int = 0,
         *,
         save: Save = None,

@@ -3,6 +3,7 @@
 A released version's folder is never rewritten.
 """
 
+import copy
 import functools
 import importlib
 import importlib.util
@@ -52,9 +53,25 @@ def averaged(callback):
     return callback, average.averaged_state_dict()
 
 
+def drift(average, steps):
+    for step in steps:
+        nn.init.constant_(average.module.weight, step % 7)
+        average.update_average()
+    return average.averaged_model.weight.item()
+
+
+def write_defaults(folder):
+    """An average at its default settings, past `start_iteration`, and how it went on."""
+    average = normparam.ModelAverage(nn.Linear(1, 1, bias=False))
+    now = drift(average, range(1100))
+    stored = copy.deepcopy((average, average.state_dict()))
+    torch.save((*stored, now, drift(average, range(1100, 1200))), folder / "defaults.pt")
+
+
 def write(folder):
     folder.mkdir(parents=True)
     torch.save(public_callables(), folder / "names.pt")
+    write_defaults(folder)
     model, x = net(), torch.ones(2, 10)
     model.norm = functools.partial(normparam.spectral_norm, n_power_iterations=2)
     report = normparam.audit(nn.Sequential(net(), faulty()), x)

@@ -158,3 +158,15 @@ def test_a_monitor_and_its_state(path):
     model[0].weight.data.mul_(3)
     for monitor in (unpickled, loaded):
         assert monitor()["0.weight"].item() == pytest.approx(sigma(model[0].weight), 1e-4)
+
+
+@pytest.mark.parametrize("path", **pickled.releases_with("defaults.pt"))
+def test_an_average_at_the_earlier_defaults_resumes(path):
+    unpickled, state, now, later = torch.load(path, weights_only=False)
+    same, default = (ModelAverage(nn.Linear(1, 1, bias=False), beta) for beta in (0.9999, None))
+    for average in (same, default):
+        average.load_state_dict(state)
+    for average in (unpickled, same):
+        assert pickled.drift(average, range(1100, 1200)) == pytest.approx(later, rel=1e-6)
+    kept = (1100 / 1101) ** 17.9722
+    assert pickled.drift(default, [1100]) == pytest.approx(kept * now + (1 - kept) * (1100 % 7))

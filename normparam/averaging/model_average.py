@@ -38,9 +38,10 @@ class ModelAverage(Notified):
     Args:
         module: the live model, kept as `.module`. It may be compiled, or wrapped by DDP or FSDP2.
         beta: a number, a function of the update's number (see `schedules`), or a list of them for
-            several averages at once.
+            several averages at once. By default `schedules.power_function(0.05)`, whose window
+            grows with the run.
         start_iteration: for this many updates the averages only copy the live model. A schedule
-            counts from the update after.
+            counts from the update after. By default 0, or 1000 if `beta` is given.
         remove_wn_wrapper: average what each layer applies, and give plain layers. If False,
             average raw weights, keep the parametrizations, and solve their state afresh.
         every: do the arithmetic only on every k-th update, with the same half-life.
@@ -69,8 +70,8 @@ class ModelAverage(Notified):
     def __init__(
         self,
         module: nn.Module,
-        beta: Beta = 0.9999,
-        start_iteration: int = 1000,
+        beta: Beta | None = None,
+        start_iteration: int | None = None,
         remove_wn_wrapper: bool = True,
         *,
         every: int = 1,
@@ -106,6 +107,8 @@ class ModelAverage(Notified):
             return vars(self)[name]
         if name not in _FREE:
             return super().__getattr__(name)
+        if name == "start_iteration":
+            return self._tracker.options.wait
         value = getattr(self._tracker.options, _FREE[name])
         if name != "beta":
             return value

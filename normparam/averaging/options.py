@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normparam._checks import check_count
+from normparam.averaging import schedules
 from normparam.averaging.schedules import BUILT_IN, Constant, Schedule, check_beta
 from normparam.linalg.matrix import working_dtype
 from normparam.weights.naming import as_rules
@@ -18,27 +20,37 @@ Policy = Literal["average", "copy", "keep"]
 Rule = type[nn.Module] | str | Callable[[str, Tensor], bool]
 Rules = Rule | Iterable[Rule] | None
 POLICIES = ("average", "copy", "keep")
+_DEFAULT = schedules.power_function(0.05)
+_WAIT = 1000  # a fixed beta is slow to forget a random start
 
 
-def _schedules(beta: Beta, model: nn.Module, capturable: bool) -> list[Schedule]:
-    given = list(beta) if isinstance(beta, list | tuple) else [beta]
+def _schedules(beta: Beta | None, model: nn.Module, capturable: bool) -> list[Schedule]:
+    given = list(beta) if isinstance(beta, list | tuple) else [_DEFAULT if beta is None else beta]
     if not given:
         raise ValueError("beta is an empty list. Pass at least one number or schedule.")
     what = f"beta for the average of {type(model).__name__}"
-    schedules = [each if callable(each) else Constant(check_beta(each, what)) for each in given]
-    for schedule in schedules:
+    found = [each if callable(each) else Constant(check_beta(each, what)) for each in given]
+    for schedule in found:
+        if inspect.getmodule(schedule) is schedules and inspect.isfunction(schedule):
+            needs = inspect.signature(schedule).parameters.values()
+            call = ", ".join(each.name for each in needs if each.default is each.empty)
+            raise ValueError(
+                f"{what} is the function schedules.{schedule.__name__}, which makes a schedule. "
+                f"Call it: beta=schedules.{schedule.__name__}({call})."
+            )
         check_beta(schedule(1), what)
         if capturable and type(schedule) not in BUILT_IN:
             raise ValueError(
                 f"{what} is a Python function, which a CUDA graph cannot replay. With "
                 "capturable=True, pass a number or one of normparam.schedules."
             )
-    return schedules
+    return found
 
 
 class Options(NamedTuple):
     schedules: Any
-    start_iteration: int
+    start_iteration: int | None
+    """None if it was left out, and `beta` was given."""
     folded: bool
     every: int
     buffers: Policy | Mapping[str, Policy]
@@ -49,8 +61,18 @@ class Options(NamedTuple):
     exclude: Any = None
     capturable: bool = False
 
+    @property
+    def wait(self) -> int:
+        """For how many updates a new average only copies the live model."""
+        return _WAIT if self.start_iteration is None else self.start_iteration
+
     def checked(self, model: nn.Module) -> Options:
         """The same in plain form, or an error that needs no look at the model's tensors."""
+        start = self.start_iteration
+        if start is not None:
+            start = check_count("start_iteration", start, 0)
+        elif self.schedules is None:
+            start = 0
         if self.dtype not in (None, torch.float64, torch.float32, torch.bfloat16):
             raise ValueError(
                 f"dtype={self.dtype!r} cannot hold an average. Pass torch.float64, torch.float32 "
@@ -64,7 +86,7 @@ class Options(NamedTuple):
                 )
         return self._replace(
             schedules=_schedules(self.schedules, model, self.capturable),
-            start_iteration=check_count("start_iteration", self.start_iteration, 0),
+            start_iteration=start,
             folded=bool(self.folded),
             every=check_count("every", self.every),
             device=None if self.device is None else torch.device(self.device),

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kinds import WIDTHS
 from oracles import assert_same, batch, loss_of, mlp, plain_mlp, raw, snapshot, train, wide, worst
 from torch import nn
 
@@ -424,3 +425,31 @@ def test_a_model_without_values_or_another_number_of_schedules_is_refused():
         )
     with pytest.raises(RuntimeError, match="averages, not 2"):
         ModelAverage(scalar(), [0.5, 0.6]).load_state_dict(ModelAverage(scalar(), 0.5).state_dict())
+
+
+def test_the_default_weighs_step_t_by_t_to_the_power_17_from_the_first_update():
+    average, values = ModelAverage(scalar(1e6)), torch.randn(200, dtype=torch.float64)
+    for value in values:
+        average.module.weight.data.fill_(value)
+        average.update_average()
+    shares = torch.linspace(0, 1, 201, dtype=torch.float64).pow(17.9722).diff()  # EDM2's profile
+    assert average.averaged_model.weight.item() == pytest.approx(float(shares @ values), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "start"),
+    [({}, 0), ({"beta": 0.9}, 1000), ({"beta": WIDTHS[0]}, 1000), ({"start_iteration": 7}, 7)],
+)
+def test_only_a_given_beta_waits_for_1000_updates(arguments, start):
+    average, differs = ModelAverage(scalar(0), **arguments), []
+    for step in range(start + 5):
+        average.module.weight.data.fill_(step % 2)
+        average.update_average()
+        differs.append(bool(average.state_dict()["averages.weight"] != step % 2))
+    assert (average.start_iteration, any(differs[:start]), differs[-1]) == (start, False, True)
+
+
+@pytest.mark.parametrize("name", schedules.__all__)
+def test_a_schedule_that_was_not_called_is_told_to_be(name):
+    with pytest.raises(ValueError, match=rf"Call it: beta=schedules\.{name}\("):
+        ModelAverage(scalar(), [0.5, getattr(schedules, name)])

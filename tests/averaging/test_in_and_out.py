@@ -96,7 +96,7 @@ def test_load_average_into_one_schedule_with_its_count():
     expected = [live, (3 * state["0.bias"] + live) / 4]
     torch.testing.assert_close([model[0].bias for model in average.averaged_models], expected)
     with pytest.warns(UserWarning, match="will overwrite"):
-        ModelAverage(plain_mlp()).load_average(state, num_updates=3)
+        ModelAverage(plain_mlp(), 0.9).load_average(state, num_updates=3)
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_a_failed_write_leaves_no_file(tmp_path, monkeypatch):
 
 def test_other_schedules_are_refused(tmp_path):
     with pytest.raises(ValueError, match="power_function"):
-        posthoc.save_snapshot(ModelAverage(plain_mlp()), tmp_path)
+        posthoc.save_snapshot(ModelAverage(plain_mlp(), 0.9), tmp_path)
 
 
 def test_a_second_run_in_a_used_folder_is_told_and_not_mixed_in(tmp_path):

@@ -26,7 +26,7 @@ class Clock(NamedTuple):
 
     def delay(self, options: Options) -> int:
         """The updates that come before the schedules' first."""
-        return max(options.start_iteration, self.origin)
+        return max(options.wait, self.origin)
 
     def kept(self, options: Options, until: int) -> list[float]:
         """Each schedule's product of betas since the last blend: any `every`, one half-life."""
@@ -122,7 +122,7 @@ class DeviceClock:
         self.started = True
         updates, blended, origin, skipped = self._counts.unbind()
         count = updates + 1
-        n = count - origin.clamp_min(options.start_iteration)
+        n = count - origin.clamp_min(options.wait)
         copying = n < 1
         betas = torch.stack([on_device(each, n.clamp_min(1)) for each in options.schedules])
         kept = (self._kept * betas).masked_fill_(copying, 0)

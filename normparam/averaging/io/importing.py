@@ -164,7 +164,7 @@ def load_average(
             )
         count = clock.delay(options)
     if count is not None:
-        warn_if_overwritten(count, options.start_iteration)
+        warn_if_overwritten(count, options.wait)
         clock = Clock(count, count, 0, clock.skipped)
     if index is not None:
         tracker.start()

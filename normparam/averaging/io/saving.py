@@ -118,7 +118,7 @@ def _translate(tracker: Tracker, load: Load) -> None:
     count = int(state.pop(prefix + counter))
     state.pop(f"{prefix}initted", None)
     if count and counter != COUNTER:
-        importing.warn_if_overwritten(count, tracker.options.start_iteration)
+        importing.warn_if_overwritten(count, tracker.options.wait)
     state.update(
         {f"{prefix}module.{k}": v for k, v in (live or tracker.model.state_dict()).items()}
     )
