@@ -13,7 +13,8 @@ RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
 UV := $(VENV)-uv/bin/uv
 
-.PHONY: demo test test-slow test-versions test-oldest test-newest test-peers lint bench gpu-check FORCE
+.PHONY: demo test test-slow test-versions test-oldest test-newest test-peers lint bench bench-defaults \
+	gpu-check FORCE
 
 demo: $(VENV)/.extra-examples
 	$(BIN)/python examples/sngan.py $(ARGS)
@@ -42,6 +43,11 @@ lint: $(VENV)/.extra-dev
 
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# timm's dependencies would bring torchvision, and with it another torch.
+bench-defaults: $(VENV)/.extra-bench $(VENV)/.extra-peers
+	$(INSTALL) --no-deps timm
+	$(BIN)/python -m benchmarks.defaults $(ARGS)
 
 gpu-check: $(VENV)/.extra-dev $(VENV)/.extra-bench
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
