@@ -1,7 +1,7 @@
 """Stateless spectral normalization, certified bounds and model averaging for PyTorch."""
 
 from normparam import checkpoints, functional, layers, posthoc, schedules
-from normparam.averaging.model_average import ModelAverage
+from normparam.averaging.average import ModelAverage
 from normparam.averaging.soup import soup
 from normparam.diagnostics.audit.report import audit
 from normparam.diagnostics.certify import certify

@@ -21,8 +21,8 @@ except ImportError as error:
     ) from error
 
 from normparam.averaging import callbacks
+from normparam.averaging.average import ModelAverage
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
-from normparam.averaging.model_average import ModelAverage
 from normparam.averaging.options import Beta
 from normparam.checkpoints.containers import under
 

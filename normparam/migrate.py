@@ -19,6 +19,7 @@ from normparam.weights.naming import join, layers_of
 # By the module that had them: the names, and a module that has them now.
 _MOVED = {
     "averaging.keeper": ("Keeper", "normparam.averaging.callbacks"),
+    "averaging.model_average": ("ModelAverage", "normparam"),
     "averaging.posthoc": ("reconstruct", "normparam.posthoc"),
     "averaging.snapshots": ("save_snapshot", "normparam.posthoc"),
     "diagnostics.audit": ("audit NormedLayer Report", "normparam.diagnostics.audit.report"),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from normparam.averaging.io.snapshots import write_snapshots
-from normparam.averaging.model_average import ModelAverage, tracker_of
+from normparam.averaging.average import ModelAverage, tracker_of
+from normparam.averaging.snapshots import write_snapshots
 from normparam.checkpoints.disk.posthoc import reconstruct
 
 __all__ = ["reconstruct", "save_snapshot"]

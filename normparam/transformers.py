@@ -22,8 +22,8 @@ except ImportError as error:
 from normparam._torch.frames import trainer_call
 from normparam._torch.wrappers import unwrap
 from normparam.averaging import callbacks
+from normparam.averaging.average import ModelAverage, tracker_of
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
-from normparam.averaging.model_average import ModelAverage, tracker_of
 from normparam.averaging.options import Beta
 from normparam.checkpoints.containers import TRAINER_FILE
 from normparam.checkpoints.disk import trainer_file

@@ -17,10 +17,9 @@ from normparam import migrate
 from normparam._checks import not_allowed
 from normparam._torch.modules import Load
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
-from normparam.averaging.core.sources import reshard
-from normparam.averaging.io import saving
-from normparam.averaging.model_average import ModelAverage, open_swap_of, refresh, tracker_of
-from normparam.averaging.use import swapping
+from normparam.averaging import saving, swapping
+from normparam.averaging.average import ModelAverage, open_swap_of, refresh, tracker_of
+from normparam.averaging.tracked import reshard
 from normparam.checkpoints.native import SETTINGS_KEY
 from normparam.weights.computed import computed_in
 
@@ -188,8 +187,7 @@ class CallbackCore:
         assert self.average is not None
         tracker = tracker_of(self.average)
         tracker.inventory.reshard()
-        sources = [record.source for record in tracker.stored]
-        behind = {id(t) for source in sources for t in (*source.raws(), *source.parameters())}
+        behind = {id(t) for each in tracker.stored for t in (*each.raws(), *each.parameters())}
         normalized = (layer for layer in tracker.inventory.modules if computed_in(layer))
         behind.update(id(buffer) for layer in normalized for buffer in layer.buffers())
         state = {

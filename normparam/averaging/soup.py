@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from normparam._torch.layer_class import base_class
-from normparam.averaging.core.records import stack_layers
-from normparam.averaging.core.sources import Inventory
+from normparam.averaging.reconciling import stack_layers
+from normparam.averaging.tracked import Inventory
 from normparam.checkpoints.lora import is_down
 from normparam.checkpoints.mean import first_difference, shapes_of, shares
 from normparam.linalg.matrix import autocast_off, working_dtype
@@ -51,7 +51,7 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
         raise ValueError("soup needs a list of one or more models. Pass modules, not state dicts.")
     parts = shares(weights, len(members))
     states = [
-        {name: s.value() for s in Inventory(member, True).sources for name in (s.name, *s.aliases)}
+        {name: s.value() for s in Inventory(member, True).tensors for name in s.names}
         for member in members
     ]
     for number, (member, state) in enumerate(zip(members, states, strict=True)):
@@ -78,38 +78,40 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
         for name, each in computed_in(layer, pruned=True).items()
         if isinstance(each, Pruned)
     }
-    for source in Inventory(result, True).sources:
-        target = source.value()
+    for tracked in Inventory(result, True).tensors:
+        target = tracked.value()
         for number, state in enumerate(states):
-            if not all(torch.equal(state[alias], state[source.name]) for alias in source.aliases):
+            if not all(
+                torch.equal(state[alias], state[tracked.name]) for alias in tracked.names[1:]
+            ):
                 raise ValueError(
-                    f"Model {number} does not match model 0: its {source.aliases[0]} is not tied "
-                    f"to {source.name}. Put a model without that tie first."
+                    f"Model {number} does not match model 0: its {tracked.names[1]} is not tied "
+                    f"to {tracked.name}. Put a model without that tie first."
                 )
         dtype = working_dtype(target.dtype) if is_blendable(target) else target.dtype
         values = [
-            {source.attribute: state[source.name].to(target.device, dtype)} for state in states
+            {tracked.attribute: state[tracked.name].to(target.device, dtype)} for state in states
         ]
-        rows = stack_layers([(source, value) for value in values])[source.attribute]
+        rows = stack_layers([(tracked, value) for value in values])[tracked.attribute]
         same = (rows == rows[0]).all(0)
-        role = role_of(source.attribute, source.raw(), source.layer)
+        role = role_of(tracked.attribute, tracked.raw(), tracked.layer)
         if role == "codes" and not same.all():
             raise ValueError(
-                f"{source.name} is quantized, and differs between the models. Average them before "
+                f"{tracked.name} is quantized, and differs between the models. Average them before "
                 "quantizing."
             )
         if role != "value":
             is_told = is_blendable(target) or role == "structure"
-            if is_told and source.name.removesuffix("_mask") not in pruned and not same.all():
+            if is_told and tracked.name.removesuffix("_mask") not in pruned and not same.all():
                 warnings.warn(
-                    f"The models differ in {source.name}, which cannot be blended, so the soup "
+                    f"The models differ in {tracked.name}, which cannot be blended, so the soup "
                     "has the first one's. Start all of them from one initialisation.",
                     stacklevel=2,
                 )
             continue
         mean = torch.tensordot(rows.new_tensor(parts), rows, dims=1)
         if not (same | mean.isfinite()).all():
-            raise ValueError(f"{source.name} is not finite in one of the models. Leave it out.")
+            raise ValueError(f"{tracked.name} is not finite in one of the models. Leave it out.")
         target.copy_(torch.where(same, rows[0], mean))
     for name, each in pruned.items():
         raw, mask = (tensor.detach() for tensor in each.raws())

@@ -15,7 +15,7 @@ from oracles import assert_same, batch, loss_of, mlp, plain_mlp, raw, snapshot, 
 from torch import nn
 
 from normparam import ModelAverage, apply_spectral_norm, schedules
-from normparam.averaging.core import guard
+from normparam.averaging.clock import Verdict
 
 
 def halves(n):
@@ -60,7 +60,7 @@ def jitter(model, seed):
 def _either_verdict(request, monkeypatch):
     """Also as on an accelerator, where flags come late and the guard is one kernel."""
     if request.param == "deferred":
-        monkeypatch.setattr(guard.Verdict, "is_in", lambda self: False)
+        monkeypatch.setattr(Verdict, "is_in", lambda self: False)
         monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda self: False), raising=False)
 
 

@@ -31,7 +31,7 @@ from benchmarks import counts
 from benchmarks.counting import Count
 from benchmarks.workloads import WRAPS
 from normparam import ConvSpectralNorm, ModelAverage, advance, apply_spectral_norm
-from normparam.averaging.core import stack
+from normparam.averaging import update
 from normparam.checkpoints import fold_state_dict, to_torch_layout
 from normparam.linalg import batched, proofs
 
@@ -238,7 +238,7 @@ def test_wrapping_training_and_a_default_average_run_on_mps():
         return average.averaged_state_dict()
 
     expected, model = run(plain_mlp(200)), plain_mlp(200)
-    with LikeMps(model.parameters()), mock.patch.object(stack, "SKIPS_ON_FLAG", {"cuda"}):
+    with LikeMps(model.parameters()), mock.patch.object(update, "SKIPS_ON_FLAG", {"cuda"}):
         found = run(model)
     torch.testing.assert_close(found, expected)
 

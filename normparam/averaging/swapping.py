@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from normparam._torch.modules import buffers_of
 from normparam._torch.runtime import map_leaves, other_versions
 from normparam._torch.wrappers import is_sharded, local
-from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.attributes import AttributeSync, caches_of
-from normparam.averaging.use.writing import write_average
+from normparam.averaging.attributes import AttributeSync, caches_of
+from normparam.averaging.tracker import Tracker
+from normparam.averaging.writing import write_average
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.computed import bypassed, refit_all, refresh_all
 from normparam.weights.copying import attributes_of, skeleton
@@ -96,14 +96,13 @@ def _backward_only_inside(sharded: Sequence[nn.Module]) -> Iterator[None]:
 def swapped(tracker: Tracker, index: int) -> Iterator[None]:
     """Make the live model apply one average, then restore its weights and buffers exactly."""
     tracker.require_current()
-    users = collections.Counter(id(record.identity) for record in tracker.records)
+    users = collections.Counter(id(each.identity) for each in tracker.tensors)
     values = {
-        record: tracker.value(record, index, cast=False)
-        for record in (tracker.records if tracker.started else ())
-        if record.rows is not None
-        or (record.source.table is None and users[id(record.identity)] > 1)
+        each: tracker.value(each, index, cast=False)
+        for each in (tracker.tensors if tracker.started else ())
+        if each.rows is not None or (each.table is None and users[id(each.identity)] > 1)
     }
-    parameters = [p for record in values for p in record.source.parameters()]
+    parameters = [p for each in values for p in each.parameters()]
     with contextlib.ExitStack() as undo:
         undo.enter_context(tracker.blocking("swapped()"))
         undo.enter_context(preserved(tracker, parameters))
@@ -111,15 +110,15 @@ def swapped(tracker: Tracker, index: int) -> Iterator[None]:
         undo.enter_context(other_versions([*parameters, *tracker.model.buffers()]))
         undo.enter_context(_backward_only_inside(tracker.inventory.fsdp))
         with torch.no_grad(), autocast_off():
-            for record, value in values.items():
-                source, alone = record.source, users[id(record.identity)] == 1
+            for tracked, value in values.items():
+                alone = users[id(tracked.identity)] == 1
                 # A sharded weight carries its own average, so that nothing is gathered.
-                carries = record.sharded is not None and alone and len(source.raws()) == 1
-                if source.table is not None or carries:
-                    _memory(source.raw()).copy_(value)
-                if computed := source.computed:
-                    value = record.placed(value.to(record.kind.device, record.kind.dtype))
-                    if alone and record.sharded is None and computed.writes_in_place():
+                carries = tracked.sharded is not None and alone and len(tracked.raws()) == 1
+                if tracked.table is not None or carries:
+                    _memory(tracked.raw()).copy_(value)
+                if computed := tracked.computed:
+                    value = tracked.placed(value.to(tracked.device, tracked.dtype))
+                    if alone and tracked.sharded is None and computed.writes_in_place():
                         computed.write(value)  # for a CUDA graph's replay
                         computed.hold(retarget=True)
                     undo.enter_context(bypassed(computed, None if carries else value))
@@ -195,7 +194,7 @@ def scratch_model(tracker: Tracker, in_place: bool = False) -> Iterator[nn.Modul
     if not (in_place or tracker.inventory.fsdp):
         yield skeleton(tracker.model)
         return
-    parameters = [p for record in tracker.stored for p in record.source.parameters()]
+    parameters = [p for each in tracker.stored for p in each.parameters()]
     with tracker.blocking("averaged_state_dict()"), preserved(tracker, parameters):
         yield tracker.model
 

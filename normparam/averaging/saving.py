@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from normparam import migrate
 from normparam._torch.modules import EXTRA_STATE_KEY, Load
 from normparam._torch.wrappers import local, unwrap
-from normparam.averaging.core.clock import Clock
-from normparam.averaging.core.records import Record
-from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.io import importing
+from normparam.averaging import importing, swapping
+from normparam.averaging.clock import Clock
 from normparam.averaging.options import Options
-from normparam.averaging.use import swapping
+from normparam.averaging.tracked import Tracked
+from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
 from normparam.weights.naming import join, layers_of, resolve
@@ -49,7 +48,7 @@ def own_state(tracker: Tracker) -> dict[str, Tensor]:
     clock = tracker.clock
     return {
         COUNTER: torch.tensor(clock.updates, device="cpu"),
-        **{f"{STACK}.{r.name}": r.placed(_apart(r.rows), stacked=True) for r in tracker.stored},
+        **{f"{STACK}.{t.name}": t.placed(_apart(t.rows), stacked=True) for t in tracker.stored},
         EXTRA_STATE_KEY: encode_clock(clock, tracker.count),
     }
 
@@ -82,15 +81,15 @@ def averaged_state(tracker: Tracker, index: int, layout: str) -> dict[str, Any]:
         with swapping.as_live(tracker, index) as scratch:
             return _by_plain_name(scratch, copy=scratch is model)
     state = {}
-    for record in tracker.records:
-        if record.rows is not None or record.source.is_there():
-            value = tracker.value(record, index)
+    for tracked in tracker.tensors:
+        if tracked.rows is not None or tracked.is_there():
+            value = tracker.value(tracked, index)
             dense = value.layout is torch.strided
-            for name in record.source.names:
+            for name in tracked.names:
                 copy = (
                     value.clone(memory_format=torch.contiguous_format) if dense else value.clone()
                 )
-                state[name] = record.placed(copy)
+                state[name] = tracked.placed(copy)
     for path, layer in layers_of(model, repeats=True):
         if type(layer).get_extra_state is not nn.Module.get_extra_state:
             state[join(path, EXTRA_STATE_KEY)] = layer.get_extra_state()
@@ -130,7 +129,7 @@ def _translate(tracker: Tracker, load: Load) -> None:
 def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rows by name, without those of tensors that are read from the live model."""
     given = migrate.folded_rows(tracker.model, given) if tracker.options.folded else given
-    unstored = {record.name for record in tracker.records if record.rows is None}
+    unstored = {each.name for each in tracker.tensors if each.rows is None}
     return {name: rows for name, rows in given.items() if name not in unstored}
 
 
@@ -139,20 +138,20 @@ def load_own(tracker: Tracker, load: Load) -> None:
     tracker.require_current()
     state, prefix, count = load.state, load.prefix, tracker.count
     given, errors = _current(tracker, _take(state, f"{prefix}{STACK}.")), []
-    changes: dict[Record, Tensor] = {}
-    for record in tracker.stored:
-        key = f"{prefix}{STACK}.{record.name}"
-        if record.name not in given:
+    changes: dict[Tracked, Tensor] = {}
+    for tracked in tracker.stored:
+        key = f"{prefix}{STACK}.{tracked.name}"
+        if tracked.name not in given:
             load.missing.append(key)
             continue
-        rows, shapes = local(given.pop(record.name).detach()), [record.kind.shape]
+        rows, shapes = local(given.pop(tracked.name).detach()), [tracked.shape]
         if (
-            not record.is_parameter
-            and (live := state.get(f"{prefix}module.{record.name}")) is not None
+            not tracked.is_parameter
+            and (live := state.get(f"{prefix}module.{tracked.name}")) is not None
         ):
             shapes.append(live.shape)  # its layer may resize it on loading
         if rows.shape[1:] in shapes and rows.shape[:1] in ((count,), (1,)):
-            changes[record] = rows
+            changes[tracked] = rows
         else:
             errors.append(
                 f"{key} has shape {tuple(rows.shape)}, not {(count, *shapes[0])}. "
@@ -189,14 +188,14 @@ def load_into(tracker: Tracker, load: Load) -> None:
 def pickled(tracker: Tracker) -> dict[str, Any]:
     """Plain data alone. Views and tables are rebuilt, since they do not survive copying."""
     tracker.require_current()
-    records = tracker.stored
+    chosen = tracker.stored
     return {
         "options": tracker.options._asdict(),
         "clock": tracker.clock._asdict(),
-        "names": [record.source.names for record in records],
-        "rows": [_apart(record.rows) for record in records],
-        "policies": [record.treatment for record in records],
-        "unguarded": [at for at, record in enumerate(records) if not record.guarded],
+        "names": [each.names for each in chosen],
+        "rows": [_apart(each.rows) for each in chosen],
+        "policies": [each.policy for each in chosen],
+        "unguarded": [at for at, each in enumerate(chosen) if not each.guarded],
         "attributes": tracker.attributes,
     }
 
@@ -206,15 +205,15 @@ def unpickled(state: Mapping[str, Any], model: nn.Module, late: bool) -> Tracker
     tracker = Tracker(model, Options(**state["options"]))
     names = [each[0] for each in state["names"]]
     unguarded = {names[at] for at in state["unguarded"]}
-    tracker.adopt_treatments(dict(zip(names, state["policies"], strict=True)), unguarded)
+    tracker.adopt_policies(dict(zip(names, state["policies"], strict=True)), unguarded)
     rows = _current(tracker, dict(zip(names, state["rows"], strict=True)))
-    shapes = {record.name: record.kind.shape for record in tracker.stored}
-    if late and (unfit := [name for name, r in rows.items() if r.shape[1:] != shapes.get(name)]):
+    shapes = {each.name: each.shape for each in tracker.stored}
+    if late and (unfit := [name for name, t in rows.items() if t.shape[1:] != shapes.get(name)]):
         raise RuntimeError(
             f"The model's {unfit[0]} was removed or resized between the copy or load of its "
             "ModelAverage and that average's first use. Call its state_dict() before the change."
         )
-    changes = {record: rows[record.name] for record in tracker.stored if record.name in rows}
+    changes = {each: rows[each.name] for each in tracker.stored if each.name in rows}
     tracker.resume(changes, Clock(**state["clock"]))
     for index, attributes in enumerate(state.get("attributes", ())):
         tracker.keep_attributes(index, attributes)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.runtime import map_leaves
-from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.attributes import has_own_modes
+from normparam.averaging.attributes import has_own_modes
+from normparam.averaging.tracker import Tracker
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.computed import refresh_all
 
@@ -33,12 +33,12 @@ def _stacked(tracker: Tracker, model: Callable[[int], nn.Module]) -> dict[str, T
         parameters, buffers = torch.func.stack_module_state([*map(model, range(tracker.count))])
         return {**parameters, **buffers}
     tensors = {}
-    for record in tracker.stored:
-        rows: Any = record.rows
-        if not tracker.started or record.source.mask() is not None:
-            rows = torch.stack([tracker.value(record, index) for index in range(tracker.count)])
-        shape, dtype, device, _ = record.kind
-        tensors[record.name] = rows.to(device, dtype).expand(tracker.count, *shape)
+    for tracked in tracker.stored:
+        rows = tracked.rows
+        if not tracker.started or tracked.mask() is not None:
+            rows = torch.stack([tracker.value(tracked, index) for index in range(tracker.count)])
+        rows = rows.to(tracked.device, tracked.dtype)
+        tensors[tracked.name] = rows.expand(tracker.count, *tracked.shape)
     return tensors
 
 

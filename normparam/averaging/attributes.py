@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from normparam._torch.modules import buffers_of, call_hooks_of, is_saved
-from normparam.averaging.core.tracker import Attributes, Tracker
+from normparam.averaging.tracker import Attributes, Tracker
 from normparam.spectral.base import Parametrization
 from normparam.weights.copying import attributes_of, copy_attribute, parts_of, translator_for
 from normparam.weights.naming import layers_of
@@ -101,11 +101,10 @@ class AttributeSync:
     def __init__(self, tracker: Tracker, twins: Mapping[str, nn.Module]) -> None:
         self._layers = dict(layers_of(tracker.model, insides=True))
         self._parts = parts_of(tracker.model)
-        self._unstored = [record for record in tracker.records if record.rows is None]
+        self._unstored = [each for each in tracker.tensors if each.rows is None]
         # Masks and quantizers are often written through `.data`, which leaves no trace.
         self._traceless = any(
-            record.treatment == "live" or record.source.mask() is not None
-            for record in tracker.records
+            each.policy == "live" or each.mask() is not None for each in tracker.tensors
         )
         self._seen, self._raws = self._looks(self._layers), self._marks()
         self._remember()
@@ -137,7 +136,7 @@ class AttributeSync:
         return {path: _look(self._layers[path], surveyed) for path in paths}
 
     def _marks(self) -> list[object]:
-        return [mark(raw) for record in self._unstored for raw in record.source.raws()]
+        return [mark(raw) for each in self._unstored for raw in each.raws()]
 
     def have_changed(self) -> bool:
         if self._traceless or self._marks() != self._raws:

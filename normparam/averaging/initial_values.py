@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.hooks import after_load
 from normparam._torch.wrappers import local
-from normparam.averaging.core.sources import Source
+from normparam.averaging.tracked import Tracked
 from normparam.linalg.exact import true_norm
 from normparam.linalg.matrix import flatten, on_host
 from normparam.spectral.sync.optimizers import unwatch_steps, watch_steps
@@ -24,19 +24,19 @@ from normparam.weights.computed import TorchNorm
 _FITTED = 0.7  # one iteration takes both cosines above this; random vectors are far below it
 
 
-def _stock(source: Source) -> TorchNorm | None:
-    return source.computed.torch_norm() if source.computed else None
+def _stock(tracked: Tracked) -> TorchNorm | None:
+    return tracked.computed.torch_norm() if tracked.computed else None
 
 
-def first_value(source: Source, exact: bool = False) -> Tensor:
+def first_value(tracked: Tracked, exact: bool = False) -> Tensor:
     """This rank's part of what the layer applies, before any rounding to 16 bits.
 
     Where torch's own estimate has never run, and so is noise, the true norm stands in for it.
     """
-    if (norm := source.norm()) is not None:
-        raw = source.raw().detach()
+    if (norm := tracked.norm()) is not None:
+        raw = tracked.raw().detach()
         return local(raw) * norm.factor(raw).detach()
-    value, stock = local(source.value()), _stock(source)
+    value, stock = local(tracked.value()), _stock(tracked)
     if stock is None or not stock[0].isfinite().all() or stock[0].is_complex():
         return value
     weight, dim = stock[:2]
@@ -47,8 +47,8 @@ def first_value(source: Source, exact: bool = False) -> Tensor:
     return value * (float(u @ matrix @ v) / (true_norm(weight, dim) or 1.0))
 
 
-def _checksum(source: Source) -> float | None:
-    stock = _stock(source)
+def _checksum(tracked: Tracked) -> float | None:
+    stock = _stock(tracked)
     return None if stock is None else float(stock[0].detach().abs().sum())
 
 
@@ -58,15 +58,15 @@ def _remove(handles: list[RemovableHandle]) -> None:
 
 
 class Watch:
-    """Until it is closed, hands `reseed` the values of sources that may have been overwritten."""
+    """Until it is closed, hands `reseed` the values of tensors that may have been overwritten."""
 
-    def __init__(self, sources: Sequence[Source], reseed: Callable[[str, Tensor], None]) -> None:
+    def __init__(self, tensors: Sequence[Tracked], reseed: Callable[[str, Tensor], None]) -> None:
         self._reseed = weakref.WeakMethod(reseed)
-        self._layers: dict[nn.Module, list[Source]] = {}
-        for source in sources:
-            self._layers.setdefault(source.layer, []).append(source)
-        self._checksums = {source.name: _checksum(source) for source in sources}
-        self._weights = {id(source.raw()) for source in sources}
+        self._layers: dict[nn.Module, list[Tracked]] = {}
+        for tracked in tensors:
+            self._layers.setdefault(tracked.layer, []).append(tracked)
+        self._checksums = {each.name: _checksum(each) for each in tensors}
+        self._weights = {id(each.raw()) for each in tensors}
         on_load = weakref.WeakMethod(self._on_load)
         handles = [
             after_load(layer, lambda loaded: (call := on_load()) and call(loaded))
@@ -79,16 +79,16 @@ class Watch:
         self._unhook()
         unwatch_steps(self)
 
-    def _offer(self, source: Source, exact: bool) -> None:
+    def _offer(self, tracked: Tracked, exact: bool) -> None:
         reseed = self._reseed()
-        if reseed is not None and source.is_there() and not source.raw().is_meta:
-            reseed(source.name, first_value(source, exact))
+        if reseed is not None and tracked.is_there() and not tracked.raw().is_meta:
+            reseed(tracked.name, first_value(tracked, exact))
 
     def _on_load(self, layer: nn.Module) -> None:
-        for source in self._layers.get(layer, ()):
-            self._offer(source, False)
-            self._checksums[source.name] = _checksum(source)
-            self._weights.update(map(id, source.raws()) if source.is_there() else ())
+        for tracked in self._layers.get(layer, ()):
+            self._offer(tracked, False)
+            self._checksums[tracked.name] = _checksum(tracked)
+            self._weights.update(map(id, tracked.raws()) if tracked.is_there() else ())
 
     def before_step(self, optimizer: Optimizer) -> None:
         stepped = (id(p) for group in optimizer.param_groups for p in group["params"])
@@ -96,7 +96,11 @@ class Watch:
             return
         unwatch_steps(self)
         # Not buffers, which the first forward has already moved.
-        for source in (source for own in self._layers.values() for source in own):
-            checksum = self._checksums[source.name]
-            if source.is_there() and source.is_parameter and checksum != (_checksum(source) or 0):
-                self._offer(source, checksum is not None)
+        for tracked in (each for own in self._layers.values() for each in own):
+            checksum = self._checksums[tracked.name]
+            if (
+                tracked.is_there()
+                and tracked.is_parameter
+                and checksum != (_checksum(tracked) or 0)
+            ):
+                self._offer(tracked, checksum is not None)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normparam.averaging.core.guard import Verdict
 from normparam.averaging.options import Options
 from normparam.averaging.schedules import check_beta, on_device
 
@@ -46,6 +45,26 @@ class Tick(NamedTuple):
     shares: Sequence[float] | Sequence[Tensor]
     blocked: Tensor | None
     """A float32 flag: 1 if nothing may change."""
+
+
+class Verdict:
+    """Flags on their way from the device, to be read once they are there."""
+
+    def __init__(self, flags: Tensor) -> None:
+        self._arrived = None
+        if flags.is_cuda:
+            flags, device = flags.to("cpu", non_blocking=True), flags.device
+            self._arrived = torch.cuda.current_stream(device).record_event()
+        self._flags = flags
+
+    def is_in(self) -> bool:
+        """Whether `read` would not wait."""
+        return self._flags.is_cpu and (self._arrived is None or self._arrived.query())
+
+    def read(self) -> list[bool]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [bool(flag) for flag in self._flags.reshape(-1).tolist()]
 
 
 class HostClock:

@@ -1,25 +1,97 @@
-"""Moving every average towards the live model, in place and in few kernels."""
+"""One update: check that the live weights are finite, and blend them in with few kernels."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, lerp_unless
+from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, lengths, lerp_unless
 from normparam._torch.runtime import foreach_copy_
-from normparam.averaging.core.clock import Tick
-from normparam.averaging.core.records import Record
-from normparam.averaging.core.rounding import lerp_stochastically
-from normparam.averaging.core.sources import Live
-from normparam.linalg.matrix import working_dtype
+from normparam._torch.wrappers import is_sharded
+from normparam.averaging.clock import Tick
+from normparam.averaging.tracked import Inventory, Live, Tracked
+from normparam.linalg.matrix import autocast_off, working_dtype
+from normparam.weights.blending import is_blendable
 
 _SMALL = 2**14  # tensors up to this size are packed, since a call costs more than their arithmetic
 _PIECE = 2**23  # the most entries that a temporary holds
 _BATCH = 2**20  # temporaries are blended once they hold this many, while they are still in cache
+_SPAN = 2**16  # float32 values between two bfloat16 ones
+_STRIDE = 25033  # the golden section of that, which spreads neighbouring entries evenly
+_PRIME = 2**31 - 1
+
+
+def _summaries(tensors: list[Tensor]) -> Tensor:
+    """A few numbers that are all finite only if all the tensors' entries are."""
+    if not tensors[0].is_cpu:
+        return torch.stack(list(lengths(tensors, math.inf, tensors[0].dtype)))
+    # On a CPU the largest magnitude takes many times as long as a sum, and a value is free to read.
+    # Last to first, so that the blend begins with what is still in the cache.
+    sums = torch.stack([tensor.sum() for tensor in reversed(tensors)])
+    if sums.isfinite().all():
+        return sums
+    return torch.stack(
+        [end for tensor in tensors for end in tensor.aminmax()]
+    )  # a sum can overflow
+
+
+def not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A float32 scalar on `device`: 1 if any entry is a NaN or an infinity, else 0."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        if is_blendable(tensor) and tensor.numel():
+            real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            groups.setdefault((real.device, real.dtype), []).append(real)
+    zeros = [_summaries(group).mul_(0).sum() for group in groups.values()]
+    moved = [zero.to(device, torch.float32) for zero in zeros] or [
+        torch.zeros((), dtype=torch.float32, device=device)
+    ]
+    return sum(moved[1:], moved[0]).nan_to_num_(1.0)
+
+
+def on_any_rank(flags: Tensor, inventory: Inventory) -> Tensor:
+    """Float `flags`, set where they are on any rank that holds the model's shards."""
+    raws: list[Any] = [each.raw() for each in inventory.tensors] if inventory.sharded else []
+    device = flags.device
+    for mesh in dict.fromkeys(raw.device_mesh for raw in raws if is_sharded(raw) and flags.numel()):
+        flags = flags.to(mesh.device_type)
+        for group in mesh.get_all_groups():
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group=group)
+    return flags.to(device)
+
+
+@autocast_off()
+def are_finite(values: Sequence[Tensor], inventory: Inventory) -> bool:
+    """Whether these are finite on every rank. Waits for the device."""
+    return not on_any_rank(not_finite(values, torch.device("cpu")), inventory)
+
+
+def _offset(number: int | Tensor) -> int | Tensor:
+    hashed = (number * 1103515245 + 1597334677) % _PRIME
+    for _ in range(3):
+        hashed = (hashed * hashed + 12345) % _PRIME
+    return hashed % _SPAN
+
+
+def lerp_stochastically(
+    row: Tensor, value: Tensor, share: float | Tensor, number: int | Tensor
+) -> Tensor:
+    """`lerp`, rounded up or down with the odds that leave its mean unchanged.
+
+    The noise is a hash of the update's `number` and the entry's place, so it needs no generator.
+    """
+    largest = torch.finfo(row.dtype).max
+    exact = row.float().lerp_(value.float(), share).clamp_(-largest, largest)
+    noise = torch.arange(len(row), dtype=torch.int32, device=row.device).bitwise_and_(_SPAN - 1)
+    noise.mul_(_STRIDE).add_(_offset(number)).bitwise_and_(_SPAN - 1)
+    exact.view(torch.int32).add_(noise).bitwise_and_(-_SPAN)
+    return exact.to(row.dtype)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -44,28 +116,28 @@ class _Pack(NamedTuple):
 
 
 class Stack:
-    """Lays the records' rows out as the live tensors are, and blends them."""
+    """Lays the tensors' rows out as the live tensors are, and blends them."""
 
-    def __init__(self, records: Sequence[Record], count: int) -> None:
-        self.records, self._count = records, count
+    def __init__(self, tensors: Sequence[Tracked], count: int) -> None:
+        self.tensors, self._count = tensors, count
         self.frozen: list[int] = []
         """Weights that are stored once for several schedules, for as long as they do not move."""
         self._packs: list[_Pack] = []
         self._large: dict[int, Sequence[Tensor]] = {}
         groups: dict[object, list[int]] = {}
-        for at, record in enumerate(records):
-            rows: Any = record.rows
-            if record.treatment == "keep" or not rows.numel():
+        for at, tracked in enumerate(tensors):
+            rows = tracked.rows
+            if tracked.policy == "keep" or not rows.numel():
                 continue
-            if record.treatment == "average" and len(rows) < count:
+            if tracked.policy == "average" and len(rows) < count:
                 self.frozen.append(at)
             elif rows[0].numel() > _SMALL:
                 self._large[at] = self._lay_out([at]).unbind()
             else:
-                kind = record.treatment, record.guarded, len(rows), rows.dtype, rows.device
-                groups.setdefault((*kind, *record.kind[1:3]), []).append(at)
+                kind = tracked.policy, tracked.guarded, len(rows), rows.dtype, rows.device
+                groups.setdefault((*kind, tracked.dtype, tracked.device), []).append(at)
         for members in groups.values():
-            members.sort(key=lambda at: records[at].name)
+            members.sort(key=lambda at: tensors[at].name)
             data = self._lay_out(members)
             dtype = working_dtype(data.dtype) if self._blends(members[0]) else data.dtype
             scratch = torch.empty_like(data[0], dtype=dtype)
@@ -74,32 +146,32 @@ class Stack:
         self._slots = {at: s for p in self._packs for at, s in zip(p.members, p.slots, strict=True)}
 
     def _blends(self, at: int) -> bool:
-        return self.records[at].treatment == "average"
+        return self.tensors[at].policy == "average"
 
     def _parts(self, data: Tensor, members: Sequence[int]) -> Iterator[Tensor]:
-        kinds = [self.records[at].kind for at in members]
-        parts = data.split([kind.shape.numel() for kind in kinds], 1)
-        for kind, part in zip(kinds, parts, strict=True):
-            yield part.as_strided((len(data), *kind.shape), (data.shape[1], *kind.strides))
+        tensors = [self.tensors[at] for at in members]
+        parts = data.split([each.shape.numel() for each in tensors], 1)
+        for each, part in zip(tensors, parts, strict=True):
+            yield part.as_strided((len(data), *each.shape), (data.shape[1], *each.strides))
 
     def _lay_out(self, members: Sequence[int]) -> Tensor:
-        """Move these records' rows into one matrix, with a row for each schedule."""
-        records = [self.records[at] for at in members]
-        first: Any = records[0].rows
-        size = sum(record.kind.shape.numel() for record in records)
-        fits = first[0].stride() == records[0].kind.strides and first.stride(0) == size
+        """Move these tensors' rows into one matrix, with a row for each schedule."""
+        tensors = [self.tensors[at] for at in members]
+        first = tensors[0].rows
+        size = sum(each.shape.numel() for each in tensors)
+        fits = first[0].stride() == tensors[0].strides and first.stride(0) == size
         if len(members) == 1 and fits:
             return first.as_strided((len(first), size), (size, 1))  # type: ignore[no-any-return]
         data: Tensor = first.new_empty(len(first), size)
-        for record, part in zip(records, self._parts(data, members), strict=True):
-            record.rows = part.copy_(record.rows)  # type: ignore[arg-type]
+        for tracked, part in zip(tensors, self._parts(data, members), strict=True):
+            tracked.rows = part.copy_(tracked.rows)
         return data
 
     def stage(self, live: Live) -> list[Tensor]:
         """Gather the small tensors for `blend`. Returns what must be finite for it to go ahead."""
         for pack in self._packs:
             foreach_copy_(pack.slots, [live.tensors[at] for at in pack.members])
-        checked = [p.pair.value for p in self._packs if self.records[p.members[0]].guarded]
+        checked = [p.pair.value for p in self._packs if self.tensors[p.members[0]].guarded]
         factors: dict[object, list[Tensor]] = {}
         for at, factor in live.factors.items():
             if at in self._slots:
@@ -107,21 +179,21 @@ class Stack:
             else:
                 factors.setdefault(factor.device, []).append(factor)
         rest = [at for at in (*self._large, *self.frozen) if at not in live.factors]
-        checked += [self._in_order(at, live) for at in rest if self.records[at].guarded]
+        checked += [self._in_order(at, live) for at in rest if self.tensors[at].guarded]
         return checked + [torch.cat(group) for group in factors.values()]
 
     def _in_order(self, at: int, live: Live) -> Tensor:
         """The live tensor, flat and in the order of its rows."""
-        tensor, kind = live.tensors[at].data, self.records[at].kind
-        if tensor.stride() != kind.strides:
-            tensor = tensor.new_empty_strided(kind.shape, kind.strides).copy_(tensor)
+        tensor, tracked = live.tensors[at].data, self.tensors[at]
+        if tensor.stride() != tracked.strides:
+            tensor = tensor.new_empty_strided(tracked.shape, tracked.strides).copy_(tensor)
         return _flat(tensor)
 
     def thawed(self, live: Live) -> list[bool]:
         """For each frozen weight, whether it has changed after all. Waits for the device."""
         found = []
         for at in self.frozen:
-            rows: Any = self.records[at].rows
+            rows = self.tensors[at].rows
             value = live.tensors[at] * live.factors[at] if at in live.factors else live.tensors[at]
             found.append(not torch.equal(rows[0], value.to(rows)))
         return found
@@ -169,9 +241,9 @@ class _Batch:
         dtype = working_dtype(row.dtype)
         if factor is None:
             new = torch.empty_like(row, dtype=dtype)
-            targets, sources = self._copies
+            targets, values = self._copies
             targets.append(new)
-            sources.append(value)
+            values.append(value)
         else:
             new = (value * factor).to(row.device, dtype)
         self.blend(_Pair(pair.rows, new), len(new))

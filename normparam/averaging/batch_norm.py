@@ -19,8 +19,8 @@ from normparam._checks import check_count
 from normparam._torch.modules import buffers_of, in_mode, is_batch_norm
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import unwrap
-from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.editing import editable
+from normparam.averaging.editing import editable
+from normparam.averaging.tracker import Tracker
 from normparam.weights.naming import join, layers_of
 
 Forward = Callable[[nn.Module, Any], object]
@@ -185,14 +185,14 @@ def recalibrate(
         with contextlib.ExitStack() as opened:
             models = [opened.enter_context(editable(tracker, index)) for index in together]
             found += _measure(models, batches, forward)
-    records = [record for record in tracker.records if record.name in found[0]]
-    changes = {record: torch.stack([each[record.name] for each in found]) for record in records}
-    for record, rows in changes.items():
-        if record.rows is None:
-            raise ValueError(f"{record.name} is excluded from the average. Include it.")
+    records = [each for each in tracker.tensors if each.name in found[0]]
+    changes = {tracked: torch.stack([each[tracked.name] for each in found]) for tracked in records}
+    for tracked, rows in changes.items():
+        if tracked.rows is None:
+            raise ValueError(f"{tracked.name} is excluded from the average. Include it.")
         if not rows.isfinite().all():
             raise ValueError(
-                f"The batches gave {record.name} values that are not finite. Check them."
+                f"The batches gave {tracked.name} values that are not finite. Check them."
             )
     if changes:
         tracker.start()

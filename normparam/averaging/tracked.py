@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,8 @@ from normparam._torch.modules import (
     parameters_of,
     pre_hooks_of,
 )
-from normparam._torch.wrappers import is_fsdp, is_sharded, local
+from normparam._torch.wrappers import from_local, is_fsdp, is_sharded, local
+from normparam.averaging.options import Policy
 from normparam.linalg.estimate import power_sigmas, scale_factor
 from normparam.linalg.matrix import no_autocast
 from normparam.linalg.state import State
@@ -32,25 +32,43 @@ from normparam.weights.naming import join, layers_of
 _FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
 
-@dataclass
-class Source:
-    """One tensor of the averaged model."""
+class Tracked:
+    """One tensor of the averaged model: where a layer has it, what it is like, and its averages."""
 
-    name: str
-    layer: nn.Module
-    attribute: str
-    table: dict[str, Any] | None
-    """Where the layer keeps it; None if it is computed."""
-    computed: Computed | None
-    aliases: list[str] = field(default_factory=list)
+    def __init__(
+        self, name: str, layer: nn.Module, table: dict[str, Any] | None, computed: Computed | None
+    ) -> None:
+        self.name, self.layer, self.attribute = name, layer, name.rpartition(".")[2]
+        self.names = [name]
+        """A tied tensor has several."""
+        self.table, self.computed = table, computed
+        """Either the layer keeps it in this table, or it is computed."""
+        self.identity = raw = self.raw()
+        """By this it is known when it has been renamed."""
+        _check_has_values(name, raw)
+        self.is_parameter = isinstance(raw, nn.Parameter) or self.attribute in parameters_of(layer)
+        like = self.shaped().detach()
+        self.sharded, part = like if is_sharded(like) else None, local(like)
+        self.shape, self.dtype, self.device = part.shape, part.dtype, part.device
+        """Of this rank's part."""
+        self.is_dense = part.layout is torch.strided and not part.is_quantized
+        self.strides = torch.empty_like(part, device="meta").stride() if self.is_dense else ()
+        self.policy: Policy | Literal["live", "excluded"] = "excluded"
+        """The last two have no rows, and are read from the live model when they are wanted."""
+        self.guarded = True
+        """Whether it must be finite for an update to go ahead."""
+        self.rows: Any = None
+        """The averages, with a first axis for the schedule; that is 1 where all would be equal."""
 
-    @property
-    def names(self) -> list[str]:
-        return [self.name, *self.aliases]
+    def resize(self, shape: torch.Size) -> None:
+        if shape != self.shape:
+            self.shape, self.strides = shape, torch.empty(shape, device="meta").stride()
 
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.raw(), nn.Parameter) or self.attribute in parameters_of(self.layer)
+    def placed(self, part: Tensor, stacked: bool = False) -> Tensor:
+        """This rank's `part`, as a sharded tensor if the live one is."""
+        if self.sharded is None:
+            return part
+        return from_local(part, self.sharded, len(part) if stacked else None)
 
     def is_there(self) -> bool:
         """Whether the layer still has the tensor, in the same way."""
@@ -116,36 +134,34 @@ def _own_tensors(layer: nn.Module, folded: bool) -> Iterator[tuple[str, Any, Com
                 yield name, table, None
 
 
-def _check_has_values(source: Source) -> None:
-    raw = source.raw()
+def _check_has_values(name: str, raw: Tensor) -> None:
     if hasattr(raw, "ds_id"):
         raise ValueError(
-            f"{source.name} is partitioned by DeepSpeed ZeRO-3, which leaves no values in the "
+            f"{name} is partitioned by DeepSpeed ZeRO-3, which leaves no values in the "
             "model. Use ZeRO stage 2 or FSDP2, or average checkpoints with `normparam average`."
         )
     if is_lazy(raw):
-        raise ValueError(f"{source.name} has no values yet. Run the model once before averaging.")
+        raise ValueError(f"{name} has no values yet. Run the model once before averaging.")
 
 
 class Inventory:
-    """The sources of one model, with enough of its structure to notice when that changes."""
+    """One model's tracked tensors, with enough of its structure to notice when that changes."""
 
     def __init__(self, model: nn.Module, folded: bool) -> None:
-        found: dict[object, Source] = {}
-        self._ties: list[tuple[dict[str, Any], str, Source]] = []
+        found: dict[object, Tracked] = {}
+        self._ties: list[tuple[dict[str, Any], str, Tracked]] = []
         for path, layer in layers_of(model, repeats=True, insides=not folded):
             for attribute, table, computed in _own_tensors(layer, folded):
-                source = Source(join(path, attribute), layer, attribute, table, computed)
-                _check_has_values(source)
-                key = (id(layer), attribute) if table is None else id(source.raw())
-                if (first := found.setdefault(key, source)) is not source:
-                    first.aliases.append(source.name)
+                tracked = Tracked(join(path, attribute), layer, table, computed)
+                key = (id(layer), attribute) if table is None else id(tracked.raw())
+                if (first := found.setdefault(key, tracked)) is not tracked:
+                    first.names.append(tracked.name)
                     if table is not None:
                         self._ties.append((table, attribute, first))
-        self.sources = list(found.values())
+        self.tensors = list(found.values())
         self.modules = modules = list(model.modules())
         self.fsdp: list[Any] = [module for module in modules if is_fsdp(module)]
-        self.sharded = any(is_sharded(source.raw()) for source in self.sources)
+        self.sharded = any(is_sharded(each.raw()) for each in self.tensors)
         self._families = [children_of(module) for module in modules if children_of(module)]
         self._children = [dict(family) for family in self._families]
         readers = (parameters_of, buffers_of, children_of, pre_hooks_of)
@@ -181,17 +197,17 @@ class Inventory:
     def reshard(self) -> None:
         reshard(self.fsdp)
 
-    def read(self, sources: Sequence[Source]) -> Live:
-        """The live values of some of the sources. Call it without gradients."""
-        tensors: list[Any] = [None if s.table is None else s.table[s.attribute] for s in sources]
+    def read(self, chosen: Sequence[Tracked]) -> Live:
+        """The live values of some of the tensors. Call it without gradients."""
+        tensors: list[Any] = [None if s.table is None else s.table[s.attribute] for s in chosen]
         norms = {}
         for at in [at for at, tensor in enumerate(tensors) if tensor is None]:
-            source = sources[at]
-            if (member := source.norm()) is not None:
+            tracked = chosen[at]
+            if (member := tracked.norm()) is not None:
                 # The raw weight and a scalar, so that no normalized copy is kept.
-                tensors[at], norms[at] = source.raw().detach(), member
+                tensors[at], norms[at] = tracked.raw().detach(), member
             else:
-                tensors[at] = source.value()
+                tensors[at] = tracked.value()
         factors = _factors(norms, tensors)
         return Live([local(t) for t in tensors] if self.sharded else tensors, factors)
 

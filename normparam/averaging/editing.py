@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.wrappers import local
-from normparam.averaging.core import guard
-from normparam.averaging.core.records import Record
-from normparam.averaging.core.sources import Inventory
-from normparam.averaging.core.tracker import Attributes, Tracker
-from normparam.averaging.use.attributes import AttributeSync, caches_of
-from normparam.averaging.use.copies import fresh_copy
-from normparam.averaging.use.swapping import swapped
+from normparam.averaging.attributes import AttributeSync, caches_of
+from normparam.averaging.copies import fresh_copy
+from normparam.averaging.swapping import swapped
+from normparam.averaging.tracked import Inventory, Tracked
+from normparam.averaging.tracker import Attributes, Tracker
+from normparam.averaging.update import are_finite, on_any_rank
 from normparam.checkpoints.mean import first_difference, shapes_of
 from normparam.weights.copying import attributes_of
 from normparam.weights.naming import layers_of
@@ -37,8 +36,8 @@ def editable(tracker: Tracker, index: int) -> Iterator[nn.Module]:
 
 def _tensors(tracker: Tracker, model: nn.Module) -> dict[str, Tensor]:
     tracker.inventory.reshard()
-    sources = Inventory(model, tracker.options.folded).sources
-    return {source.name: local(source.value()) for source in sources}
+    tensors = Inventory(model, tracker.options.folded).tensors
+    return {each.name: local(each.value()) for each in tensors}
 
 
 def _settings(model: nn.Module) -> Attributes:
@@ -54,26 +53,24 @@ def _settings(model: nn.Module) -> Attributes:
 
 def _edited(
     tracker: Tracker, index: int, before: dict[str, Tensor], after: dict[str, Tensor]
-) -> dict[Record, Tensor]:
-    names = {record.name for record in tracker.stored}
+) -> dict[Tracked, Tensor]:
+    names = {each.name for each in tracker.stored}
     shapes = ({k: v for k, v in shapes_of(each).items() if k in names} for each in (before, after))
     if difference := first_difference(*shapes):
         raise ValueError(f"The edited model was not kept: {difference}. Change values only.")
     changes, ignored = {}, []
-    for record in tracker.records:
-        old, new = before.get(record.name), after.get(record.name)
-        if old is None or new is None or record.treatment == "live":
+    for tracked in tracker.tensors:
+        old, new = before.get(tracked.name), after.get(tracked.name)
+        if old is None or new is None or tracked.policy == "live":
             continue
         changed = (new := new.to(old)) != old
-        if guard.on_any_rank(changed.any().float(), tracker.inventory):
-            if record.rows is None:
-                ignored.append(record.name)
+        if on_any_rank(changed.any().float(), tracker.inventory):
+            if tracked.rows is None:
+                ignored.append(tracked.name)
             else:  # an entry that was left alone keeps the precision that the model lacks
-                own = tracker.value(record, index, cast=False)
-                changes[record] = torch.where(changed.to(own.device), new.to(own), own)
-    if not guard.are_finite(
-        [v for record, v in changes.items() if record.guarded], tracker.inventory
-    ):
+                own = tracker.value(tracked, index, cast=False)
+                changes[tracked] = torch.where(changed.to(own.device), new.to(own), own)
+    if not are_finite([v for each, v in changes.items() if each.guarded], tracker.inventory):
         raise ValueError("The edited model is not finite, and was not kept. Check the routine.")
     if ignored:
         warnings.warn(
@@ -96,7 +93,7 @@ def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
         model.train(training)  # a layer may merge weights in one mode
         with torch.no_grad():
             changes = _edited(tracker, index, before, _tensors(tracker, model))
-        paths = {record.name.rpartition(".")[0] for record in changes}
+        paths = {each.name.rpartition(".")[0] for each in changes}
         attributes: dict[Any, Any] = {
             key: value
             for key, value in _settings(model).items()

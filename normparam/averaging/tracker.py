@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from normparam._torch.runtime import is_capturing
 from normparam._torch.wrappers import local
-from normparam.averaging.core import guard, initial_values
-from normparam.averaging.core.clock import Clock, DeviceClock, HostClock
-from normparam.averaging.core.records import Record, reconcile
-from normparam.averaging.core.selection import check_names
-from normparam.averaging.core.sources import Inventory, reshard
-from normparam.averaging.core.stack import Stack
+from normparam.averaging import initial_values
+from normparam.averaging.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.options import Options
+from normparam.averaging.reconciling import check_names, give_rows, match
+from normparam.averaging.tracked import Inventory, Tracked, reshard
+from normparam.averaging.update import Stack, not_finite, on_any_rank
 from normparam.linalg.matrix import autocast_off
 
 Attributes = dict[tuple[str, str], Any]
@@ -32,11 +31,27 @@ def _writing() -> Iterator[None]:
         yield
 
 
+def _is_finite(tracked: Tracked) -> bool:
+    tensors = [*tracked.raws(), *tracked.parameters()]
+    return not not_finite([local(tensor).detach() for tensor in tensors], torch.device("cpu"))
+
+
+def _tell_skipped(updates: int, tensors: Sequence[Tracked]) -> None:
+    bad = (each.name for each in tensors if each.is_there() and not _is_finite(each))
+    warnings.warn(
+        f"ModelAverage skipped the update after number {updates}, because "
+        f"{next(bad, 'a live weight')} is not finite. The averages are unharmed. Restore "
+        "the live model with copy_to_model() or from a checkpoint.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
 class Tracker:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.model, self.options = model, options
-        self.records: list[Record] = []
-        self.stored: list[Record] = []
+        self.tensors: list[Tracked] = []
+        self.stored: list[Tracked] = []
         """Those that have rows."""
         self.attributes: list[Attributes] = [{} for _ in options.schedules]
         self.generation = 0
@@ -64,7 +79,7 @@ class Tracker:
         clock = self._clock.read()
         if clock.skipped > self._told:
             self._told = clock.skipped
-            guard.tell_skipped(clock.updates, [r.source for r in self.stored if r.guarded])
+            _tell_skipped(clock.updates, [t for t in self.stored if t.guarded])
         return clock
 
     def _set_clock(self, clock: Clock) -> None:
@@ -76,11 +91,10 @@ class Tracker:
     def _rewatch(self) -> None:
         if self._watch is not None:
             self._watch.close()
-        sources = [record.source for record in self.stored]
-        self._watch = None if self.started else initial_values.Watch(sources, self._reseed)
+        self._watch = None if self.started else initial_values.Watch(self.stored, self._reseed)
 
     def _reseed(self, name: str, value: Tensor) -> None:
-        rows: Any = self._by_name[name].rows
+        rows = self._by_name[name].rows
         if rows.shape[1:] == value.shape:
             with _writing():
                 value = value.to(rows)
@@ -156,35 +170,31 @@ class Tracker:
         with _writing():
             inventory = Inventory(self.model, self.options.folded)
             if not self.generation:
-                check_names(self.options, self.model, inventory.sources)
-            found = reconcile([] if anew else self.records, self.model, inventory, self.options)
-            if found.lost is not None and not self.started:
-                found = reconcile([], self.model, inventory, self.options)
-        if inventory.sources and all(record.treatment == "excluded" for record in found.records):
-            raise ValueError("include and exclude leave nothing to average. Check them.")
-        self.lost = found.lost
-        if self.lost is not None:
-            return
-        self.inventory, self.records = inventory, found.records
-        self._by_name = {record.name: record for record in self.records}
+                check_names(self.options, self.model, inventory.tensors)
+            heirs, lost = match([] if anew else self.tensors, inventory)
+            if lost is not None and self.started:
+                self.lost = lost
+                return
+            added = give_rows(heirs, self.model, inventory, self.options)
+        self.inventory, self.tensors, self.lost = inventory, inventory.tensors, None
+        self._by_name = {each.name: each for each in self.tensors}
         self.generation += 1
         self._restack()
         self._rewatch()
-        if found.added and self.started and not anew:
+        if added and self.started and not anew:
             warnings.warn(
-                f"The model has gained {found.added[0]} (one of {len(found.added)}), whose "
+                f"The model has gained {added[0]} (one of {len(added)}), whose "
                 "average starts now. Call restart() to start all of them together.",
                 stacklevel=2,
             )
 
     def _restack(self) -> None:
-        self.stored = [record for record in self.records if record.rows is not None]
+        self.stored = [each for each in self.tensors if each.rows is not None]
         self._views: dict[int, list[Tensor]] = {}
-        self._masked = [at for at, r in enumerate(self.stored) if r.source.mask() is not None]
+        self._masked = [at for at, t in enumerate(self.stored) if t.mask() is not None]
         with _writing():
             self._stack = Stack(self.stored, self.count)
-            self._sources = [record.source for record in self._stack.records]
-            self._device = next((r.kind.device for r in self.stored), torch.device("cpu"))
+            self._device = next((t.device for t in self.stored), torch.device("cpu"))
             if self.options.capturable:
                 clock, self._clock = self._clock.read(), DeviceClock(self.count, self._device)
                 self._clock.write(clock, self.options)
@@ -206,12 +216,12 @@ class Tracker:
         with torch.no_grad():
             if due:
                 self.follow()
-                live = self.inventory.read(self._sources)
+                live = self.inventory.read(self.stored)
                 if self._stack.frozen:
                     self._widen(self._stack.thawed(live))
                 checked = self._stack.stage(live)
                 if options.check_finite:
-                    bad = guard.on_any_rank(guard.not_finite(checked, self._device), self.inventory)
+                    bad = on_any_rank(not_finite(checked, self._device), self.inventory)
             tick = self._clock.tick(options, overflow, bad)
             if due:
                 self._stack.blend(live, tick)
@@ -223,61 +233,60 @@ class Tracker:
         return due
 
     def _widen(self, thawed: list[bool]) -> None:
-        flags = guard.on_any_rank(torch.tensor(thawed, dtype=torch.float32), self.inventory)
-        records = [self._stack.records[at] for at in self._stack.frozen]
-        moved = [record for record, flag in zip(records, flags.tolist(), strict=True) if flag]
-        self.overwrite({r: r.rows.expand(self.count, *r.kind.shape) for r in moved})  # type: ignore[union-attr]
+        flags = on_any_rank(torch.tensor(thawed, dtype=torch.float32), self.inventory)
+        chosen = [self.stored[at] for at in self._stack.frozen]
+        moved = [each for each, flag in zip(chosen, flags.tolist(), strict=True) if flag]
+        self.overwrite({t: t.rows.expand(self.count, *t.shape) for t in moved})
 
-    def value(self, record: Record, index: int, cast: bool = True) -> Tensor:
+    def value(self, tracked: Tracked, index: int, cast: bool = True) -> Tensor:
         """This rank's part of one average of a tensor, perhaps a view. `cast` as the live one."""
-        source = record.source
-        if record.rows is None:
-            return local(source.value())
+        if tracked.rows is None:
+            return local(tracked.value())
         value = (
-            record.rows[index % len(record.rows)]
+            tracked.rows[index % len(tracked.rows)]
             if self.started
-            else initial_values.first_value(source)
+            else initial_values.first_value(tracked)
         )
-        if self.lost is None and (mask := source.mask()) is not None:
+        if self.lost is None and (mask := tracked.mask()) is not None:
             value = value * mask.to(value.device)
-        return value.to(record.kind.device, record.kind.dtype) if cast else value
+        return value.to(tracked.device, tracked.dtype) if cast else value
 
     def values(self, index: int) -> list[Tensor]:
-        """`value` of each stored record, uncast. Where they are views, they are made only once."""
+        """`value` of each stored tensor, uncast. Where they are views, they are made only once."""
         if not self.started:
-            return [self.value(record, index, cast=False) for record in self.stored]
+            return [self.value(each, index, cast=False) for each in self.stored]
         if index not in self._views:
-            self._views[index] = [r.rows[index % len(r.rows)] for r in self.stored]  # type: ignore[index, arg-type]
+            self._views[index] = [t.rows[index % len(t.rows)] for t in self.stored]
         found = self._views[index].copy()
         for at in self._masked:
             found[at] = self.value(self.stored[at], index, cast=False)
         return found
 
-    def overwrite(self, changes: Mapping[Record, Tensor], index: int | None = None) -> None:
+    def overwrite(self, changes: Mapping[Tracked, Tensor], index: int | None = None) -> None:
         """Set some tensors' rows, or just their row `index`."""
         restack = False
         with _writing():
-            for record, new in changes.items():
-                old: Any = record.rows
+            for tracked, new in changes.items():
+                old = tracked.rows
                 shape = new.shape[1:] if index is None else new.shape
                 count = max(len(old), len(new) if index is None else self.count)
                 if (count, *shape) != old.shape:
-                    record.rows, restack = old.new_empty(count, *shape), True
-                    record.kind = record.kind.resized(shape)
+                    tracked.rows, restack = old.new_empty(count, *shape), True
+                    tracked.resize(shape)
                     if index is not None:
-                        record.rows.copy_(old)
-                record.rows[... if index is None else index].copy_(new)  # type: ignore[index]
+                        tracked.rows.copy_(old)
+                tracked.rows[... if index is None else index].copy_(new)
         if restack:
             self._restack()
 
     def start(self) -> None:
         """From now on the averages are their own, and no longer the live model as it changes."""
         if not self.started:
-            self.overwrite({record: self.value(record, 0, False)[None] for record in self.stored})
+            self.overwrite({each: self.value(each, 0, False)[None] for each in self.stored})
             self._set_clock(self.clock._replace(started=1))
 
     def resume(
-        self, changes: Mapping[Record, Tensor], clock: Clock, index: int | None = None
+        self, changes: Mapping[Tracked, Tensor], clock: Clock, index: int | None = None
     ) -> None:
         """Go on from stored averages."""
         self.overwrite(changes, index)
@@ -295,21 +304,21 @@ class Tracker:
         if self.lost is not None:
             self._reconcile(anew=True)
         with torch.no_grad():
-            checked = self._stack.stage(self.inventory.read(self._sources))
-            if guard.on_any_rank(guard.not_finite(checked, self._device), self.inventory):
+            checked = self._stack.stage(self.inventory.read(self.stored))
+            if on_any_rank(not_finite(checked, self._device), self.inventory):
                 raise ValueError(
                     "The live model is not finite, and would destroy the averages. Restore it "
                     "with copy_to_model() or from a checkpoint."
                 )
-        for record in self.stored:
-            self.overwrite({record: initial_values.first_value(record.source)[None]})
+        for tracked in self.stored:
+            self.overwrite({tracked: initial_values.first_value(tracked)[None]})
         now, self.attributes = self.clock, [{} for _ in self.attributes]
         self._set_clock(now._replace(blended=now.updates, origin=now.updates))
         self.is_resumed = False
 
-    def adopt_treatments(self, policies: Mapping[str, Any], unguarded: set[str]) -> None:
+    def adopt_policies(self, policies: Mapping[str, Any], unguarded: set[str]) -> None:
         """Take over a pickle's, which were chosen by the values that the tensors had at first."""
-        for record in self.stored:
-            record.treatment = policies.get(record.name, record.treatment)
-            record.guarded = record.name not in unguarded
+        for tracked in self.stored:
+            tracked.policy = policies.get(tracked.name, tracked.policy)
+            tracked.guarded = tracked.name not in unguarded
         self._restack()

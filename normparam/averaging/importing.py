@@ -12,13 +12,12 @@ from torch import Tensor
 from normparam._checks import check_count
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam._torch.wrappers import is_sharded, local, sharded_like, unwrap
-from normparam.averaging.core import guard
-from normparam.averaging.core.clock import Clock
-from normparam.averaging.core.records import Record
-from normparam.averaging.core.sources import Inventory
-from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.clock import Clock
 from normparam.averaging.schedules import Constant
-from normparam.averaging.use.swapping import scratch_model
+from normparam.averaging.swapping import scratch_model
+from normparam.averaging.tracked import Inventory, Tracked
+from normparam.averaging.tracker import Tracker
+from normparam.averaging.update import are_finite
 from normparam.checkpoints import fold_state_dict
 from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
 from normparam.linalg.matrix import autocast_off
@@ -31,9 +30,9 @@ _COUNTERS = ("optimization_step", "num_updates")  # diffusers' and torch_ema's
 
 
 def named_tensors(tracker: Tracker, average: Mapping[str, Any]) -> dict[str, Tensor]:
-    """One model's state dict, in any layout, under our records' names."""
+    """One model's state dict, in any layout, under our tensors' names."""
     model = tracker.model
-    names = {name for record in tracker.records for name in record.source.names}
+    names = {name for each in tracker.tensors for name in each.names}
     average = without_used_scales({resolve(model, k).plain: v for k, v in average.items()}, names)
     if tracker.options.folded:
         average = fold_state_dict(average, model)
@@ -41,12 +40,12 @@ def named_tensors(tracker: Tracker, average: Mapping[str, Any]) -> dict[str, Ten
         twin = independent_copy(model)
         twin.load_state_dict(average)
         refit_all(list(twin.modules()))
-        average = {source.name: source.value() for source in Inventory(twin, False).sources}
+        average = {each.name: each.value() for each in Inventory(twin, False).tensors}
     found = {key: value for key, value in average.items() if not key.endswith(EXTRA_STATE_KEY)}
-    for record in tracker.records:
-        given = [found.pop(name) for name in record.source.names if name in found]
+    for tracked in tracker.tensors:
+        given = [found.pop(name) for name in tracked.names if name in found]
         if given:
-            found[record.name] = given[0]
+            found[tracked.name] = given[0]
     return found
 
 
@@ -67,17 +66,17 @@ def _from_list(tracker: Tracker, shadows: Sequence[Tensor]) -> dict[str, Tensor]
                 f"{tuple(parameter.shape)}. Build the model as it was saved."
             )
     given = {id(p): shadow for p, shadow in zip(named.values(), shadows, strict=True)}
-    found = {r.name: given[id(r.identity)] for r in tracker.records if id(r.identity) in given}
-    computed = {r.name for r in tracker.records if r.source.computed and r.name in found}
+    found = {t.name: given[id(t.identity)] for t in tracker.tensors if id(t.identity) in given}
+    computed = {t.name for t in tracker.tensors if t.computed and t.name in found}
     if computed:
         with scratch_model(tracker) as model, torch.no_grad():
-            kept = {id(p) for r in tracker.stored for p in r.source.parameters()}
+            kept = {id(p) for t in tracker.stored for p in t.parameters()}
             for live, own in zip(tracker.model.parameters(), model.parameters(), strict=True):
                 if id(live) in given and (own is not live or id(live) in kept):
                     local(own).data.copy_(_own_part(given[id(live)], live))
             refit_all(model.modules())
-            sources = Inventory(model, True).sources
-            found.update({s.name: s.value().clone() for s in sources if s.name in computed})
+            tensors = Inventory(model, True).tensors
+            found.update({s.name: s.value().clone() for s in tensors if s.name in computed})
     return found
 
 
@@ -106,28 +105,24 @@ def _unpacked(tracker: Tracker, state: Mapping[str, Any]) -> tuple[dict[str, Ten
     return named_tensors(tracker, state), None
 
 
-def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Record, Tensor]:
+def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Tracked, Tensor]:
     fix = "Build the model as it was saved."
     changes = {}
-    for record in tracker.records:
-        value = given.pop(record.name, None)
-        if record.rows is None:
+    for tracked in tracker.tensors:
+        value = given.pop(tracked.name, None)
+        if tracked.rows is None:
             continue
-        if value is None and record.is_parameter and record.identity.requires_grad:
-            raise ValueError(f"The average lacks {record.name}. {fix}")
-        changes[record] = _own_part(
-            record.source.value() if value is None else value, record.sharded
-        )
-        if changes[record].shape != record.kind.shape:
-            shapes = tuple(changes[record].shape), tuple(record.kind.shape)
+        if value is None and tracked.is_parameter and tracked.identity.requires_grad:
+            raise ValueError(f"The average lacks {tracked.name}. {fix}")
+        changes[tracked] = _own_part(tracked.value() if value is None else value, tracked.sharded)
+        if changes[tracked].shape != tracked.shape:
+            shapes = tuple(changes[tracked].shape), tuple(tracked.shape)
             raise ValueError(
-                "The average's {} has shape {}, not {}. {}".format(record.name, *shapes, fix)
+                "The average's {} has shape {}, not {}. {}".format(tracked.name, *shapes, fix)
             )
     if given:
         raise ValueError(f"The average has an extra {next(iter(given))}. {fix}")
-    if not guard.are_finite(
-        [v for record, v in changes.items() if record.guarded], tracker.inventory
-    ):
+    if not are_finite([v for each, v in changes.items() if each.guarded], tracker.inventory):
         raise ValueError("The average is not finite. Load an earlier checkpoint.")
     return changes
 
@@ -169,5 +164,5 @@ def load_average(
     if index is not None:
         tracker.start()
     else:
-        changes = {record: value[None] for record, value in changes.items()}
+        changes = {each: value[None] for each, value in changes.items()}
     tracker.resume(changes, clock._replace(started=1), index)

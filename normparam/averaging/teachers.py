@@ -13,9 +13,8 @@ from torch.utils.hooks import RemovableHandle
 from normparam._messages import listed
 from normparam._torch.fused import copy_all
 from normparam._torch.wrappers import is_sharded, local
-from normparam.averaging.core.records import Record
-from normparam.averaging.core.sources import Inventory, Source, reshard
-from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.tracked import Inventory, Tracked, reshard
+from normparam.averaging.tracker import Tracker
 from normparam.linalg.matrix import autocast_off
 from normparam.spectral.norm import Norm
 from normparam.weights.computed import computed_in, refit_all, refresh_all
@@ -32,8 +31,8 @@ def _split(tensor: Tensor) -> object:
     return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
 
 
-def _check_fits(own: Source, record: Record) -> None:
-    ours, theirs = own.shaped(), record.source.shaped()
+def _check_fits(own: Tracked, tracked: Tracked) -> None:
+    ours, theirs = own.shaped(), tracked.shaped()
     if own.raw().is_meta:
         raise ValueError(f"The teacher's {own.name} has no values yet. Materialise it first.")
     if ours.shape != theirs.shape:
@@ -53,32 +52,32 @@ def _check_fits(own: Source, record: Record) -> None:
         )
 
 
-def _matches(tracker: Tracker, sources: Sequence[Source]) -> list[tuple[Source, Record]]:
-    """The record for each of a teacher's tensors, but for those that the student holds too."""
-    records = {name: record for record in tracker.records for name in record.source.names}
+def _matches(tracker: Tracker, tensors: Sequence[Tracked]) -> list[tuple[Tracked, Tracked]]:
+    """The student's tensor for each of a teacher's, but for those that both hold."""
+    averaged = {name: each for each in tracker.tensors for name in each.names}
     shared = {_memory(tensor) for tensor in (*tracker.model.parameters(), *tracker.model.buffers())}
-    sources = [own for own in sources if shared.isdisjoint(map(_memory, own.raws()))]
-    if not sources:
+    tensors = [own for own in tensors if shared.isdisjoint(map(_memory, own.raws()))]
+    if not tensors:
         raise ValueError(
             "The teacher has no weight of its own to write. Pass a separate model, such as "
             "copy.deepcopy(student)."
         )
-    if lacking := [own.name for own in sources if records.keys().isdisjoint(own.names)]:
+    if lacking := [own.name for own in tensors if averaged.keys().isdisjoint(own.names)]:
         raise ValueError(
             f"The teacher has {listed(lacking, 3)}, which the average does not; it has names such "
-            f"as {listed(records, 2)}. Name the layers alike, or pass the part of the teacher "
+            f"as {listed(averaged, 2)}. Name the layers alike, or pass the part of the teacher "
             "that has the student's names."
         )
     pairs = []
-    for own in sources:
-        record, *others = dict.fromkeys(records[name] for name in own.names if name in records)
+    for own in tensors:
+        tracked, *others = dict.fromkeys(averaged[name] for name in own.names if name in averaged)
         if others:
             raise ValueError(
-                f"The teacher ties {record.name} to {others[0].name}, and the student does not. "
+                f"The teacher ties {tracked.name} to {others[0].name}, and the student does not. "
                 "Tie them in both, or in neither."
             )
-        _check_fits(own, record)
-        pairs.append((own, record))
+        _check_fits(own, tracked)
+        pairs.append((own, tracked))
     return pairs
 
 
@@ -89,19 +88,19 @@ class _Plan:
         reshard(model.modules())
         self._generation = tracker.generation
         self.inventory = inventory = Inventory(model, tracker.options.folded)
-        self.pairs = _matches(tracker, [s for s in inventory.sources if buffers or s.is_parameter])
+        self.pairs = _matches(tracker, [s for s in inventory.tensors if buffers or s.is_parameter])
         self._by_name = collections.defaultdict(list)
-        for own, record in self.pairs:
-            self._by_name[record.name].append((own, record))
+        for own, tracked in self.pairs:
+            self._by_name[tracked.name].append((own, tracked))
         self.hooked = [layer for layer in inventory.modules if computed_in(layer, pruned=True)]
 
-    def only(self, name: str) -> list[tuple[Source, Record]]:
+    def only(self, name: str) -> list[tuple[Tracked, Tracked]]:
         """The pairs for one of the average's tensors, without a look at the whole teacher."""
         self.inventory.reshard()
         return [
-            (own, record)
-            for own, record in self._by_name.get(name, ())
-            if own.is_there() and local(own.shaped()).shape == record.kind.shape
+            (own, each)
+            for own, each in self._by_name.get(name, ())
+            if own.is_there() and local(own.shaped()).shape == each.shape
         ]
 
     def is_current(self, tracker: Tracker) -> bool:
@@ -134,18 +133,20 @@ class Teacher:
     def _assign(
         self,
         tracker: Tracker,
-        pairs: Sequence[tuple[Source, Record]],
-        stored: Mapping[Record, Tensor],
+        pairs: Sequence[tuple[Tracked, Tracked]],
+        stored: Mapping[Tracked, Tensor],
         layers: Sequence[nn.Module],
         afresh: bool,
     ) -> None:
         """Write the values, and fit these layers' norms to them: `afresh`, or by one step."""
         assert self._plan is not None
         targets, values, computed = [], [], []
-        for own, record in pairs:
-            value = stored[record] if record in stored else tracker.value(record, self.index, False)
+        for own, tracked in pairs:
+            value = (
+                stored[tracked] if tracked in stored else tracker.value(tracked, self.index, False)
+            )
             if own.computed:
-                own.computed.write(record.placed(value.to(own.raw().device, own.raw().dtype)))
+                own.computed.write(tracked.placed(value.to(own.raw().device, own.raw().dtype)))
                 computed.append(own.computed)
             else:
                 targets.append(own.raw())

@@ -15,13 +15,12 @@ from torch.utils.hooks import RemovableHandle
 from normparam._torch.hooks import after_load
 from normparam._torch.modules import EXTRA_STATE_KEY, Load, Notified
 from normparam._torch.runtime import is_capturing, uncompiled
-from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.io import importing, saving
+from normparam.averaging import batch_norm, editing, ensemble, importing, saving, swapping
+from normparam.averaging.copies import Copies
 from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
-from normparam.averaging.use import batch_norm, editing, ensemble, swapping
-from normparam.averaging.use.copies import Copies
-from normparam.averaging.use.teachers import Teachers
+from normparam.averaging.teachers import Teachers
+from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.spectral.sync import after_step
 

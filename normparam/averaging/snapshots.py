@@ -13,8 +13,8 @@ from typing import Any
 import torch.distributed as dist
 
 from normparam._torch.wrappers import whole
-from normparam.averaging.core.tracker import Tracker
 from normparam.averaging.schedules import PowerFunction
+from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.disk.files import safetensors_library
@@ -50,17 +50,17 @@ def write_snapshots(tracker: Tracker, folder: str | os.PathLike[str]) -> list[Pa
         return []
     folder, library = Path(folder), safetensors_library()
     tracker.follow(strict=False)
-    records = [record for record in tracker.records if record.treatment != "excluded"]
+    chosen = [each for each in tracker.tensors if each.policy != "excluded"]
     header: dict[str, Any] = {
         "version": native.VERSION,
         "step": step,
         "gammas": gammas,
-        "aliases": {alias: record.name for record in records for alias in record.source.aliases},
-        "exact": [record.name for record in records if record.treatment != "average"],
+        "aliases": {alias: each.name for each in chosen for alias in each.names[1:]},
+        "exact": [each.name for each in chosen if each.policy != "average"],
     }
     paths = [folder / file_name(step, index) for index in gammas]
     for index, path in zip(map(int, gammas), paths, strict=True):
-        parts = {r.name: r.placed(tracker.value(r, index, cast=False)) for r in records}
+        parts = {t.name: t.placed(tracker.value(t, index, cast=False)) for t in chosen}
         tensors = {
             name: whole(part).to("cpu", copy=True).contiguous() for name, part in parts.items()
         }

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.wrappers import local, whole
-from normparam.averaging.core.sources import Inventory, Source
-from normparam.averaging.core.tracker import Tracker
+from normparam.averaging.tracked import Inventory, Tracked
+from normparam.averaging.tracker import Tracker
 from normparam.linalg.matrix import autocast_off, on_host
 from normparam.weights.computed import Computed, refit_all, refresh_all
 
@@ -20,9 +20,9 @@ def _applies(computed: Computed, value: Tensor) -> bool:
     return bool((got - wanted).norm() <= tolerance * wanted.norm())
 
 
-def _sources_of(tracker: Tracker, model: nn.Module) -> Mapping[str, Source]:
+def _sources_of(tracker: Tracker, model: nn.Module) -> Mapping[str, Tracked]:
     own = tracker.inventory if model is tracker.model else Inventory(model, tracker.options.folded)
-    return {source.name: source for source in own.sources}
+    return {each.name: each for each in own.tensors}
 
 
 @autocast_off()
@@ -34,25 +34,25 @@ def write_average(
 
     With `retarget`, a certified norm's target gives way to the average's bound.
     """
-    sources, records = _sources_of(tracker, model), tracker.stored if tracker.started else []
-    computed = {record: own for record in records if (own := sources[record.name].computed)}
-    for record, own in computed.items():
+    tensors, chosen = _sources_of(tracker, model), tracker.stored if tracker.started else []
+    computed = {each: own for each in chosen if (own := tensors[each.name].computed)}
+    for tracked, own in computed.items():
         if reason := own.unwritable():
             raise TypeError(
-                f"{record.name} {reason}, so the average cannot be assigned to it. Add one, or "
+                f"{tracked.name} {reason}, so the average cannot be assigned to it. Add one, or "
                 "build the ModelAverage with remove_wn_wrapper=False."
             )
-    values = {record: record.placed(tracker.value(record, index)) for record in computed}
-    for record, own in computed.items():
-        own.write(values[record])
+    values = {each: each.placed(tracker.value(each, index)) for each in computed}
+    for tracked, own in computed.items():
+        own.write(values[tracked])
     # Plain tensors go last: where one is also a computed weight's raw tensor, it wins.
-    for record in records:
-        if record not in computed:
-            local(sources[record.name].raw()).copy_(tracker.value(record, index, cast=False))
-    if records:
+    for tracked in chosen:
+        if tracked not in computed:
+            local(tensors[tracked.name].raw()).copy_(tracker.value(tracked, index, cast=False))
+    if chosen:
         refit_all(model.modules())
     for own in computed.values():
         own.hold(retarget)
     refresh_all(model.modules())
     torch.clear_autocast_cache()  # which holds casts of the old weights
-    return [record.name for record, own in computed.items() if not _applies(own, values[record])]
+    return [each.name for each, own in computed.items() if not _applies(own, values[each])]

@@ -15,10 +15,10 @@ from normparam._torch.fused import copy_all
 from normparam._torch.hooks import Transient, after_load
 from normparam._torch.modules import buffers_of, call_hooks_of, parameters_of
 from normparam._torch.runtime import is_capturing, version_of
-from normparam.averaging.core.guard import Verdict
-from normparam.averaging.core.records import Record
-from normparam.averaging.core.tracker import Tracker
-from normparam.averaging.use.attributes import AttributeSync, Structure, has_own_modes
+from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes
+from normparam.averaging.clock import Verdict
+from normparam.averaging.tracked import Tracked
+from normparam.averaging.tracker import Tracker
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.computed import computed_in, refit_all, refresh_all
 from normparam.weights.copying import independent_copy, warn_if_pretrained
@@ -97,8 +97,8 @@ class Copy:
             self._layers[path] = [weakref.ref(layer), *self._layers.get(path, ())]
         self._tensors = {
             name: weakref.ref(getattr(layers[path], attribute))
-            for record in tracker.records
-            for name in record.source.names
+            for each in tracker.tensors
+            for name in each.names
             for path, _, attribute in [name.rpartition(".")]
         }
         self._inherited = {key for m in layers.values() for t in call_hooks_of(m) for key in t}
@@ -106,9 +106,7 @@ class Copy:
         self._own_modes = any(map(has_own_modes, layers.values()))
         self._hooked = [path for path, layer in layers.items() if computed_in(layer, pruned=True)]
         self._places = {
-            name: name.rpartition(".")[::2]
-            for record in tracker.records
-            for name in record.source.names
+            name: name.rpartition(".")[::2] for each in tracker.tensors for name in each.names
         }
         self._attributes = AttributeSync(tracker, layers)
 
@@ -159,13 +157,13 @@ class Copy:
         return buffers_of(layer).get(attribute) if found is None else found
 
     def _copy(
-        self, records: Sequence[Record], values: Sequence[Tensor], layers: dict[str, nn.Module]
+        self, chosen: Sequence[Tracked], values: Sequence[Tensor], layers: dict[str, nn.Module]
     ) -> list[Tensor]:
         pairs: dict[int, tuple[Tensor, Tensor]] = {}
-        for record, value in zip(records, values, strict=True):
-            for name in record.source.names:
+        for tracked, value in zip(chosen, values, strict=True):
+            for name in tracked.names:
                 if (target := self._target(name, layers)) is not None:
-                    if not record.is_parameter and target.shape != value.shape:
+                    if not tracked.is_parameter and target.shape != value.shape:
                         target.data = value.to(target, copy=True)  # a quantizer resizes its own
                     pairs[id(target)] = target, value
         targets = [target for target, _ in pairs.values()]
@@ -193,8 +191,8 @@ class Copy:
             has_own_modes(m) and not m.training for m in tracker.inventory.modules
         )
         self._attributes.update(tracker, layers)
-        unstored = [record for record in tracker.records if merged or record.rows is None]
-        self._copy(unstored, [record.source.value() for record in unstored], layers)
+        unstored = [each for each in tracker.tensors if merged or each.rows is None]
+        self._copy(unstored, [each.value() for each in unstored], layers)
         if root is not None:
             root.train()
         targets = []

@@ -1,1 +1,0 @@
-"""The tracker, which owns the averages, and its parts."""
