@@ -25,6 +25,7 @@ from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage, tracker_of
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
 from normparam.averaging.options import Beta
+from normparam.averaging.swapping import copy_to_model
 from normparam.checkpoints.containers import TRAINER_FILE
 from normparam.checkpoints.disk import trainer_file
 from normparam.checkpoints.disk.trainer_file import Stored
@@ -293,7 +294,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         average = core.ready(model)
         if keeps_average:
             callbacks.to_eval_point([optimizer])
-            average.copy_to_model()
+            copy_to_model(tracker_of(average), 0, retarget=True)  # as its checkpoints have it
         if self._adds_folders:  # `save_model` is mostly called after this
             self._has_ended = True
             core.note_weights()

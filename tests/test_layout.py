@@ -11,6 +11,7 @@ import normparam
 
 PACKAGE = Path(normparam.__file__).parent
 LEVELS = [
+    "_undo",
     "_messages",
     "_checks",
     "_torch",

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.modules import attribute_of, children_of, has_hooks
+from normparam._undo import Undo
 
 
 def lists_of(layer: nn.Module) -> dict[str, ParametrizationList]:
@@ -46,15 +47,17 @@ def lone_member(plist: ParametrizationList) -> Any:
     return None if member is None or has_hooks(plist) or has_hooks(member) else member
 
 
+def replace_members(plist: ParametrizationList, members: Sequence[nn.Module], undo: Undo) -> None:
+    undo.add(setattr, plist, "_modules", plist._modules)
+    plist._modules = {str(index): member for index, member in enumerate(members)}
+
+
 @contextlib.contextmanager
 def with_members(plist: ParametrizationList, members: Sequence[nn.Module]) -> Iterator[None]:
     """Run the list with other members for a while."""
-    own = plist._modules
-    plist._modules = {str(index): member for index, member in enumerate(members)}
-    try:
+    with Undo() as undo:
+        replace_members(plist, members, undo)
         yield
-    finally:
-        plist._modules = own
 
 
 def caching() -> bool:

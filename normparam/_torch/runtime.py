@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from normparam._torch.wrappers import is_sharded
+from normparam._undo import Undo
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,20 +71,16 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-@contextlib.contextmanager
-def other_versions(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """A graph that saves one of `tensors` can be differentiated only on its own side of the block.
+def shift_versions(tensors: Sequence[Tensor], undo: Undo) -> None:
+    """A graph that saves one of `tensors` can be differentiated only on its own side of `undo`.
 
-    That is for tensors that hold other values inside it, and are restored exactly.
+    That is for tensors that hold other values until then, and are restored exactly.
     """
     own = tuple(tensor for tensor in tensors if not tensor.is_inference())
     before = tuple(map(version_of, own))
+    undo.add(torch._C._autograd._unsafe_set_version_counter, own, before)
     # So far ahead that no training run brings the counters there.
     torch._C._autograd._unsafe_set_version_counter(own, tuple(n + 2**30 for n in before))
-    try:
-        yield
-    finally:
-        torch._C._autograd._unsafe_set_version_counter(own, before)
 
 
 def is_optimizing() -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from normparam._torch.modules import buffers_of, call_hooks_of, is_saved
+from normparam._undo import Undo
 from normparam.averaging.tracker import Attributes, Tracker
 from normparam.spectral.base import Parametrization
 from normparam.weights.copying import attributes_of, copy_attribute, parts_of, translator_for
@@ -188,8 +189,13 @@ class AttributeSync:
                     like = cache if table.get(name) is None else table[name]
                     table[name] = None if cache is None else cache.detach().to(like, copy=True)
 
-    @staticmethod
-    def override(attributes: Attributes, twins: Mapping[str, nn.Module]) -> None:
-        for (path, name), value in attributes.items():
-            if path in twins:
-                vars(twins[path])[name] = value
+
+def override(
+    attributes: Attributes, layers: Mapping[str, nn.Module], undo: Undo | None = None
+) -> None:
+    """Give the layers, by path, the attributes in which an average differs from the live model."""
+    for (path, name), value in attributes.items():
+        if path in layers and name in (table := vars(layers[path])):
+            if undo is not None:
+                undo.add(table.__setitem__, name, table[name])
+            table[name] = value

@@ -272,7 +272,7 @@ class ModelAverage(Notified):
         refresh(self)
 
     def copy_to_model(self, index: int = 0) -> None:
-        """Make an average the live model. The parameters stay the same objects."""
+        """Make an average the live model exactly, or raise. Parameters stay the same objects."""
         swapping.copy_to_model(self._tracker, self._index(index))
 
     copy_s2t, copy_t2s = restart, copy_to_model

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.fused import copy_all
 from normparam._torch.hooks import Transient, after_load
 from normparam._torch.modules import buffers_of, call_hooks_of, parameters_of
 from normparam._torch.runtime import is_capturing, version_of
-from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes
+from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes, override
 from normparam.averaging.clock import Verdict
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
+from normparam.averaging.writing import write
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import computed_in, refit_all, refresh_all
+from normparam.weights.computed import computed_in
 from normparam.weights.copying import independent_copy, warn_if_pretrained
 from normparam.weights.naming import layers_of
 
@@ -167,7 +167,8 @@ class Copy:
                         target.data = value.to(target, copy=True)  # a quantizer resizes its own
                     pairs[id(target)] = target, value
         targets = [target for target, _ in pairs.values()]
-        copy_all(targets, [value for _, value in pairs.values()])
+        hooked = [layers[path] for path in self._hooked if path in layers]
+        write(targets, [value for _, value in pairs.values()], hooked)
         return targets
 
     def is_behind(self, tracker: Tracker) -> bool:
@@ -198,14 +199,11 @@ class Copy:
         targets = []
         if tracker.started or not merged:
             targets = self._copy(tracker.stored, tracker.values(self.index), layers)
-        if not tracker.options.folded:
-            refit_all(layers.values())
-        refresh_all(layers[path] for path in self._hooked if path in layers)
         if root is not None:
             root.train(modes[root])
             for layer, mode in modes.items():
                 layer.training = mode
-        self._attributes.override(tracker.attributes[self.index], layers)
+        override(tracker.attributes[self.index], layers)
         self._watch.start(targets)
         del new  # until here it kept alive the parts that nobody holds
         return True

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.wrappers import local
-from normparam.averaging.attributes import AttributeSync, caches_of
+from normparam._undo import Undo
+from normparam.averaging.attributes import caches_of, override
 from normparam.averaging.copies import fresh_copy
 from normparam.averaging.swapping import swapped
 from normparam.averaging.tracked import Inventory, Tracked
@@ -83,10 +84,10 @@ def _edited(
 
 @contextlib.contextmanager
 def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
-    with editable(tracker, index) as model, contextlib.ExitStack() as undo:
+    with editable(tracker, index) as model, Undo() as undo:
         is_live, training = model is tracker.model, model.training
         if not is_live:
-            undo.enter_context(tracker.blocking("editing()"))
+            tracker.block("editing()", undo)
         before = {name: tensor.clone() for name, tensor in _tensors(tracker, model).items()}
         settings = _settings(model)
         yield model
@@ -100,9 +101,7 @@ def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
             if key[0] in paths and key in settings and settings[key] != value
         }
         if is_live:
-            AttributeSync.override(
-                {key: settings[key] for key in attributes}, dict(layers_of(model))
-            )
+            override({key: settings[key] for key in attributes}, dict(layers_of(model)))
     if changes:
         tracker.start()
         tracker.overwrite(changes, index)

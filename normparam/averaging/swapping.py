@@ -4,70 +4,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.modules import buffers_of
-from normparam._torch.runtime import map_leaves, other_versions
-from normparam._torch.wrappers import is_sharded, local
-from normparam.averaging.attributes import AttributeSync, caches_of
+from normparam._torch.runtime import map_leaves, shift_versions
+from normparam._undo import Undo
+from normparam.averaging.attributes import override
+from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.averaging.writing import write_average
-from normparam.linalg.matrix import autocast_off
-from normparam.weights.computed import bypassed, refit_all, refresh_all
-from normparam.weights.copying import attributes_of, skeleton
+from normparam.averaging.writing import memory_of, preserve, write
+from normparam.weights.computed import bypass
+from normparam.weights.copying import skeleton
 from normparam.weights.naming import layers_of
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    # Through `.data`: the value is put back exactly, so a graph that saved it stays valid.
-    return local(tensor).data
-
-
-@contextlib.contextmanager
-def preserved(tracker: Tracker, parameters: list[Tensor]) -> Iterator[None]:
-    """Restore these parameters of the live model, and all its buffers, exactly and in place."""
-    modules = list(tracker.model.modules())
-    tables = [(buffers_of(module), dict(buffers_of(module))) for module in modules]
-    tensors = {id(t): t for t in (*parameters, *tracker.model.buffers()) if not t.is_meta}
-    memories = [(tensor, _memory(tensor)) for tensor in tensors.values()]
-    backups = [m.to(tracker.options.device or m.device, copy=True) for _, m in memories]
-    # A cache's bookkeeping, such as its length, goes back with it.
-    tables += [(vars(layer), attributes_of(layer)) for layer in modules if caches_of(layer)]
-    try:
-        yield
-    finally:
-        # Autocast and FSDP2 each hold copies of the weights that are about to change.
-        tracker.inventory.reshard()
-        for (tensor, memory), backup in zip(memories, backups, strict=True):
-            memory.copy_(backup)
-            if not is_sharded(tensor):
-                tensor.data = memory  # `right_inverse` gives a parameter new memory
-        for table, before in tables:
-            table.update(before)
-        refresh_all(modules)
-        torch.clear_autocast_cache()
-
-
-@contextlib.contextmanager
-def _overridden(tracker: Tracker, index: int) -> Iterator[None]:
-    layers = dict(layers_of(tracker.model, insides=True))
-    with contextlib.ExitStack() as undo:
-        for (path, name), value in tracker.attributes[index].items():
-            table = vars(layers[path]) if path in layers else {}
-            if name in table:
-                undo.callback(table.__setitem__, name, table[name])
-                table[name] = value
-        yield
-
-
-@contextlib.contextmanager
-def _backward_only_inside(sharded: Sequence[nn.Module]) -> Iterator[None]:
+def _backward_only_inside(sharded: Sequence[nn.Module], undo: Undo) -> None:
     """FSDP2 gathers its weights again for backward, where no version shows that they changed."""
-    is_open = True
+    is_open = [True]
 
     def check(_: Tensor) -> None:
         if not is_open:
@@ -83,49 +38,48 @@ def _backward_only_inside(sharded: Sequence[nn.Module]) -> Iterator[None]:
     def after_forward(module: nn.Module, inputs: object, output: object) -> None:
         map_leaves(mark, output)
 
-    with contextlib.ExitStack() as undo:
-        for module in sharded:
-            undo.enter_context(module.register_forward_hook(after_forward))
-        try:
-            yield
-        finally:
-            is_open = False
+    undo.add(is_open.clear)
+    for module in sharded:
+        undo.add(module.register_forward_hook(after_forward).remove)
+
+
+def _swap_in(tracker: Tracker, index: int, undo: Undo) -> None:
+    users = collections.Counter(id(each.identity) for each in tracker.tensors)
+    values = {
+        each: tracker.value(each, index, cast=False)
+        for each in (tracker.tensors if tracker.started else ())
+        if each.rows is not None or (each.computed and users[id(each.identity)] > 1)
+    }
+    modules, options = tracker.inventory.modules, tracker.options
+    tracker.block("swapped()", undo)
+    shift_versions(preserve(undo, modules, values, options.device), undo)
+    override(tracker.attributes[index], dict(layers_of(tracker.model, insides=True)), undo)
+    _backward_only_inside(tracker.inventory.fsdp, undo)
+    written: dict[Tracked | Tensor, Tensor] = {}
+    bypassed = []
+    for each, value in values.items():
+        alone = users[id(each.identity)] == 1
+        # A sharded weight carries its own average, so that nothing is gathered.
+        carries = each.sharded is not None and alone and len(each.raws()) == 1
+        if each.computed is None or carries:
+            written[memory_of(each.raw())] = value
+        elif alone and each.sharded is None and each.computed.writes_in_place():
+            written[each] = value  # for a CUDA graph's replay
+        if each.computed:
+            applied = None if carries else each.placed(value.to(each.device, each.dtype))
+            bypassed.append((each.computed, applied))
+    write([*written], [*written.values()], modules, "none" if options.folded else "afresh")
+    with torch.no_grad():
+        for computed, applied in bypassed:
+            bypass(computed, applied, undo)
 
 
 @contextlib.contextmanager
 def swapped(tracker: Tracker, index: int) -> Iterator[None]:
     """Make the live model apply one average, then restore its weights and buffers exactly."""
     tracker.require_current()
-    users = collections.Counter(id(each.identity) for each in tracker.tensors)
-    values = {
-        each: tracker.value(each, index, cast=False)
-        for each in (tracker.tensors if tracker.started else ())
-        if each.rows is not None or (each.table is None and users[id(each.identity)] > 1)
-    }
-    parameters = [p for each in values for p in each.parameters()]
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(tracker.blocking("swapped()"))
-        undo.enter_context(preserved(tracker, parameters))
-        undo.enter_context(_overridden(tracker, index))
-        undo.enter_context(other_versions([*parameters, *tracker.model.buffers()]))
-        undo.enter_context(_backward_only_inside(tracker.inventory.fsdp))
-        with torch.no_grad(), autocast_off():
-            for tracked, value in values.items():
-                alone = users[id(tracked.identity)] == 1
-                # A sharded weight carries its own average, so that nothing is gathered.
-                carries = tracked.sharded is not None and alone and len(tracked.raws()) == 1
-                if tracked.table is not None or carries:
-                    _memory(tracked.raw()).copy_(value)
-                if computed := tracked.computed:
-                    value = tracked.placed(value.to(tracked.device, tracked.dtype))
-                    if alone and tracked.sharded is None and computed.writes_in_place():
-                        computed.write(value)  # for a CUDA graph's replay
-                        computed.hold(retarget=True)
-                    undo.enter_context(bypassed(computed, None if carries else value))
-            if not tracker.options.folded:
-                refit_all(list(tracker.model.modules()))
-            refresh_all(tracker.model.modules())
-        torch.clear_autocast_cache()
+    with Undo() as undo:
+        _swap_in(tracker, index, undo)
         yield
 
 
@@ -168,19 +122,22 @@ class OpenSwap:
             yield
 
 
-@autocast_off()
-def copy_to_model(tracker: Tracker, index: int) -> None:
+def _write_stored(tracker: Tracker, index: int, own: Inventory, retarget: bool = True) -> None:
+    """Into the live model's tensors, or a copy's."""
+    if tracker.started:
+        targets = [own.by_name[each.name] for each in tracker.stored]
+        write(targets, tracker.values(index), own.modules, retarget=retarget)
+
+
+def copy_to_model(tracker: Tracker, index: int, retarget: bool = False) -> None:
     """Overwrite the live model, so that training goes on from the average."""
     tracker.require_current()
-    changed = write_average(tracker, index, tracker.model)
-    AttributeSync.override(tracker.attributes[index], dict(layers_of(tracker.model, insides=True)))
-    if changed:
-        warnings.warn(
-            f"{changed[0]} (one of {len(changed)}) differs from its average, because its "
-            "parametrization or a tie cannot produce that weight. Use averaged_model or swapped() "
-            "for the exact average.",
-            stacklevel=3,
-        )
+    with Undo() as undo:
+        if any(each.computed for each in tracker.stored):  # nothing else can refuse a value
+            preserve(undo, tracker.inventory.modules, tracker.stored, tracker.options.device)
+        _write_stored(tracker, index, tracker.inventory, retarget)
+        undo.cancel()
+    override(tracker.attributes[index], dict(layers_of(tracker.model, insides=True)))
 
 
 @contextlib.contextmanager
@@ -194,8 +151,9 @@ def scratch_model(tracker: Tracker, in_place: bool = False) -> Iterator[nn.Modul
     if not (in_place or tracker.inventory.fsdp):
         yield skeleton(tracker.model)
         return
-    parameters = [p for each in tracker.stored for p in each.parameters()]
-    with tracker.blocking("averaged_state_dict()"), preserved(tracker, parameters):
+    with Undo() as undo:
+        tracker.block("averaged_state_dict()", undo)
+        preserve(undo, tracker.inventory.modules, tracker.stored, tracker.options.device)
         yield tracker.model
 
 
@@ -203,10 +161,5 @@ def scratch_model(tracker: Tracker, in_place: bool = False) -> Iterator[nn.Modul
 def as_live(tracker: Tracker, index: int, in_place: bool = False) -> Iterator[nn.Module]:
     """A `scratch_model` whose own state dict gives one average's outputs."""
     with scratch_model(tracker, in_place) as model:
-        if changed := write_average(tracker, index, model, retarget=True):
-            raise ValueError(
-                f"{changed[0]} cannot take its average in the live layout, because its "
-                "parametrization or a tie cannot produce that weight. Load the plain layout into "
-                "normparam.fold(model), or average with remove_wn_wrapper=False."
-            )
+        _write_stored(tracker, index, Inventory(model, tracker.options.folded))
         yield model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from normparam._messages import listed
-from normparam._torch.fused import copy_all
 from normparam._torch.wrappers import is_sharded, local
+from normparam._undo import Undo
 from normparam.averaging.tracked import Inventory, Tracked, reshard
 from normparam.averaging.tracker import Tracker
+from normparam.averaging.writing import preserve, write
 from normparam.linalg.matrix import autocast_off
-from normparam.spectral.norm import Norm
-from normparam.weights.computed import computed_in, refit_all, refresh_all
+from normparam.weights.computed import computed_in
 
 
 def _memory(tensor: Tensor) -> object:
@@ -45,16 +45,11 @@ def _check_fits(own: Tracked, tracked: Tracked) -> None:
             f"The teacher's {own.name} is not sharded as the student's is. Apply fully_shard to "
             "both alike, before add_teacher."
         )
-    if own.computed and (reason := own.computed.unwritable()):
-        raise TypeError(
-            f"The teacher's {own.name} {reason}, so the average cannot be assigned to it. Use "
-            "normparam.fold(student) as the teacher."
-        )
 
 
-def _matches(tracker: Tracker, tensors: Sequence[Tracked]) -> list[tuple[Tracked, Tracked]]:
+def _matches(tracker: Tracker, tensors: Sequence[Tracked]) -> dict[Tracked, Tracked]:
     """The student's tensor for each of a teacher's, but for those that both hold."""
-    averaged = {name: each for each in tracker.tensors for name in each.names}
+    averaged = tracker.inventory.by_name
     shared = {_memory(tensor) for tensor in (*tracker.model.parameters(), *tracker.model.buffers())}
     tensors = [own for own in tensors if shared.isdisjoint(map(_memory, own.raws()))]
     if not tensors:
@@ -68,7 +63,7 @@ def _matches(tracker: Tracker, tensors: Sequence[Tracked]) -> list[tuple[Tracked
             f"as {listed(averaged, 2)}. Name the layers alike, or pass the part of the teacher "
             "that has the student's names."
         )
-    pairs = []
+    pairs = {}
     for own in tensors:
         tracked, *others = dict.fromkeys(averaged[name] for name in own.names if name in averaged)
         if others:
@@ -77,92 +72,60 @@ def _matches(tracker: Tracker, tensors: Sequence[Tracked]) -> list[tuple[Tracked
                 "Tie them in both, or in neither."
             )
         _check_fits(own, tracked)
-        pairs.append((own, tracked))
+        pairs[own] = tracked
     return pairs
 
 
-class _Plan:
-    """Which of a teacher's tensors takes which average. It holds until either model changes."""
-
-    def __init__(self, tracker: Tracker, model: nn.Module, buffers: bool) -> None:
-        reshard(model.modules())
-        self._generation = tracker.generation
-        self.inventory = inventory = Inventory(model, tracker.options.folded)
-        self.pairs = _matches(tracker, [s for s in inventory.tensors if buffers or s.is_parameter])
-        self._by_name = collections.defaultdict(list)
-        for own, tracked in self.pairs:
-            self._by_name[tracked.name].append((own, tracked))
-        self.hooked = [layer for layer in inventory.modules if computed_in(layer, pruned=True)]
-
-    def only(self, name: str) -> list[tuple[Tracked, Tracked]]:
-        """The pairs for one of the average's tensors, without a look at the whole teacher."""
-        self.inventory.reshard()
-        return [
-            (own, each)
-            for own, each in self._by_name.get(name, ())
-            if own.is_there() and local(own.shaped()).shape == each.shape
-        ]
-
-    def is_current(self, tracker: Tracker) -> bool:
-        self.inventory.reshard()
-        return self._generation == tracker.generation and self.inventory.is_current()
-
-
 class Teacher:
+    """A model, and which of its tensors takes which average."""
+
     def __init__(self, model: nn.Module, index: int, buffers: bool) -> None:
         self.model, self.index, self.buffers = model, index, buffers
-        self._plan: _Plan | None = None
+        self._generation = 0
 
-    def write(self, tracker: Tracker) -> None:
-        """Write all of the average. On an error nothing is written."""
-        plan = self._plan
-        if plan is None or not plan.is_current(tracker):
-            plan = _Plan(tracker, self.model, self.buffers)
-        is_new, self._plan = plan is not self._plan, plan
-        stored = dict(zip(tracker.stored, tracker.values(self.index), strict=True))
-        self._assign(tracker, plan.pairs, stored, plan.hooked, afresh=is_new)
+    def _match(self, tracker: Tracker) -> bool:
+        """Pair the tensors again if either model has changed. Returns whether one has."""
+        if self._generation:
+            self._own.reshard()
+            if self._generation == tracker.generation and self._own.is_current():
+                return False
+        reshard(self.model.modules())
+        own, shared = Inventory(self.model, tracker.options.folded), {*tracker.inventory.modules}
+        pairs = _matches(tracker, [t for t in own.tensors if self.buffers or t.is_parameter])
+        self._own: Inventory = own
+        self._pairs, self._generation = pairs, tracker.generation
+        self._layers = [m for m in own.modules if m not in shared and computed_in(m, pruned=True)]
+        # Such a weight may take one average and not the next, so each write is checked.
+        users = collections.Counter(id(each.identity) for each in own.tensors)
+        self._is_doubtful = any(
+            users[id(t.identity)] > 1 or len(t.shape) < 2 or not t.computed.writes_in_place()
+            for t in pairs
+            if t.computed
+        )
+        return True
 
-    def write_one(self, tracker: Tracker, name: str) -> None:
-        """Write only the tensor `name`, which a load has changed before the first update."""
-        if self._plan is None:
-            self.write(tracker)
-        else:
-            pairs = self._plan.only(name)
-            self._assign(tracker, pairs, {}, [own.layer for own, _ in pairs], afresh=True)
-
-    def _assign(
-        self,
-        tracker: Tracker,
-        pairs: Sequence[tuple[Tracked, Tracked]],
-        stored: Mapping[Tracked, Tensor],
-        layers: Sequence[nn.Module],
-        afresh: bool,
-    ) -> None:
-        """Write the values, and fit these layers' norms to them: `afresh`, or by one step."""
-        assert self._plan is not None
-        targets, values, computed = [], [], []
-        for own, tracked in pairs:
-            value = (
-                stored[tracked] if tracked in stored else tracker.value(tracked, self.index, False)
-            )
-            if own.computed:
-                own.computed.write(tracked.placed(value.to(own.raw().device, own.raw().dtype)))
-                computed.append(own.computed)
-            else:
-                targets.append(own.raw())
-                values.append(value)
-        copy_all(list(map(local, targets)) if self._plan.inventory.sharded else targets, values)
-        if not tracker.options.folded:
-            refit_all(layers)
-        elif afresh:
-            for each in computed:
-                each.refit()
-        elif norms := [m for each in computed for m in each.steps() if isinstance(m, Norm)]:
-            Norm.advance_all(norms, "written")
-        for each in computed:
-            each.hold(retarget=True)
-        refresh_all(layers)
-        torch.clear_autocast_cache()  # which may hold casts of the old weights
+    def write(self, tracker: Tracker, name: str | None) -> None:
+        """Write all of the average, or only the tensor `name`. On an error nothing is written."""
+        if name is None or not self._generation:
+            afresh = self._match(tracker) or self._is_doubtful or not tracker.options.folded
+            pairs, layers = self._pairs, self._layers
+            stored = dict(zip(tracker.stored, tracker.values(self.index), strict=True))
+        else:  # a load is under way, and goes through the layers one at a time
+            self._own.reshard()
+            each = tracker.inventory.by_name[name]
+            found = filter(None, map(self._own.by_name.get, each.names))
+            there = (own for own in found if own in self._pairs and own.is_there())
+            pairs = {own: each for own in there if local(own.shaped()).shape == each.shape}
+            afresh, layers, stored = True, [own.layer for own in pairs], {}
+        values = [
+            stored[each] if each in stored else tracker.value(each, self.index, cast=False)
+            for each in pairs.values()
+        ]
+        with Undo() as undo:
+            if afresh and any(own.computed for own in pairs):
+                preserve(undo, [m for layer in layers for m in layer.modules()], pairs, None)
+            write([*pairs], values, layers, "afresh" if afresh else "step")
+            undo.cancel()
 
 
 class Teachers:
@@ -194,10 +157,7 @@ class Teachers:
     def _write(self, teachers: Sequence[Teacher], name: str | None) -> None:
         with torch.inference_mode(False), torch.no_grad(), autocast_off():
             for teacher in teachers:
-                if name is None:
-                    teacher.write(self._tracker)
-                else:
-                    teacher.write_one(self._tracker, name)
+                teacher.write(self._tracker, name)
 
     def refresh(self, name: str | None = None) -> None:
         """Bring each one up to date: all of it, or its tensor `name`."""

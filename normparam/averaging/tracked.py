@@ -92,6 +92,11 @@ class Tracked:
     def raw(self) -> Tensor:
         return self.raws()[0]
 
+    def part(self) -> Tensor:
+        """This rank's part of a tensor that is not computed."""
+        tensor: Tensor = self.table[self.attribute]  # type: ignore[index]
+        return tensor if self.sharded is None else local(tensor)
+
     def shaped(self) -> Tensor:
         """A tensor with the value's shape and placement, at no cost where there is one."""
         plist = self.plist()
@@ -159,6 +164,7 @@ class Inventory:
                     if table is not None:
                         self._ties.append((table, attribute, first))
         self.tensors = list(found.values())
+        self.by_name = {name: each for each in self.tensors for name in each.names}
         self.modules = modules = list(model.modules())
         self.fsdp: list[Any] = [module for module in modules if is_fsdp(module)]
         self.sharded = any(is_sharded(each.raw()) for each in self.tensors)

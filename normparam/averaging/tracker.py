@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from normparam._torch.runtime import is_capturing
 from normparam._torch.wrappers import local
+from normparam._undo import Undo
 from normparam.averaging import initial_values
 from normparam.averaging.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.options import Options
@@ -94,7 +95,7 @@ class Tracker:
         self._watch = None if self.started else initial_values.Watch(self.stored, self._reseed)
 
     def _reseed(self, name: str, value: Tensor) -> None:
-        rows = self._by_name[name].rows
+        rows = self.inventory.by_name[name].rows
         if rows.shape[1:] == value.shape:
             with _writing():
                 value = value.to(rows)
@@ -126,15 +127,11 @@ class Tracker:
             self.model = model
             self._reconcile()
 
-    @contextlib.contextmanager
-    def blocking(self, block: str) -> Iterator[None]:
-        """Refuse all that needs the live weights or changes the averages, inside `block`."""
+    def block(self, block: str, undo: Undo) -> None:
+        """Until `undo`, refuse all that needs the live weights or changes the averages."""
         self.require_free()
+        undo.add(setattr, self, "_block", None)
         self._block = block
-        try:
-            yield
-        finally:
-            self._block = None
 
     @property
     def is_free(self) -> bool:
@@ -177,7 +174,6 @@ class Tracker:
                 return
             added = give_rows(heirs, self.model, inventory, self.options)
         self.inventory, self.tensors, self.lost = inventory, inventory.tensors, None
-        self._by_name = {each.name: each for each in self.tensors}
         self.generation += 1
         self._restack()
         self._rewatch()

@@ -1,58 +1,118 @@
-"""Making a model apply an average for good, by overwriting its raw tensors and its norms' state."""
+"""The one writer of averages into a model, and the undoing of a write."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.wrappers import local, whole
-from normparam.averaging.tracked import Inventory, Tracked
-from normparam.averaging.tracker import Tracker
+from normparam._torch.fused import copy_all
+from normparam._torch.modules import buffers_of
+from normparam._torch.wrappers import is_sharded, local, whole
+from normparam._undo import Undo
+from normparam.averaging.attributes import caches_of
+from normparam.averaging.tracked import Tracked, reshard
 from normparam.linalg.matrix import autocast_off, on_host
+from normparam.spectral.norm import Norm
 from normparam.weights.computed import Computed, refit_all, refresh_all
+from normparam.weights.copying import attributes_of
+
+Fit = Literal["afresh", "step", "none"]
+"""How spectral norms are fitted to what was written: solved and checked, by one step, or not."""
+_FIX = (
+    "averaged_model, swapped() and the plain layout, for normparam.fold(model), give the exact "
+    "average. To average the raw weights, pass remove_wn_wrapper=False."
+)
 
 
 def _applies(computed: Computed, value: Tensor) -> bool:
     got, wanted = on_host(whole(computed.read())), on_host(whole(value))
     tolerance = max(1e-5, 2 * torch.finfo(value.dtype).eps)
-    return bool((got - wanted).norm() <= tolerance * wanted.norm())
-
-
-def _sources_of(tracker: Tracker, model: nn.Module) -> Mapping[str, Tracked]:
-    own = tracker.inventory if model is tracker.model else Inventory(model, tracker.options.folded)
-    return {each.name: each for each in own.tensors}
+    return bool((got - wanted).norm() <= tolerance * wanted.norm() or not wanted.isfinite().all())
 
 
 @autocast_off()
 @torch.no_grad()
-def write_average(
-    tracker: Tracker, index: int, model: nn.Module, retarget: bool = False
-) -> list[str]:
-    """Overwrite the live `model`, or a copy of it. Returns the weights that it cannot reproduce.
+def write(
+    targets: Sequence[Tracked | Tensor],
+    values: Sequence[Tensor],
+    layers: Sequence[nn.Module],
+    fit: Fit = "afresh",
+    retarget: bool = True,
+) -> None:
+    """Make a model apply `values`, or raise. To be left unchanged then, `preserve` it first.
 
-    With `retarget`, a certified norm's target gives way to the average's bound.
+    Args:
+        targets: the model's own tensors; for this rank's part of each, there is a value.
+        values: of any dtype, on any device.
+        layers: those that compute a weight from what is written.
+        fit: see `Fit`.
+        retarget: a certified norm may take the value's bound as its target.
     """
-    tensors, chosen = _sources_of(tracker, model), tracker.stored if tracker.started else []
-    computed = {each: own for each in chosen if (own := tensors[each.name].computed)}
-    for tracked, own in computed.items():
-        if reason := own.unwritable():
-            raise TypeError(
-                f"{tracked.name} {reason}, so the average cannot be assigned to it. Add one, or "
-                "build the ModelAverage with remove_wn_wrapper=False."
-            )
-    values = {each: each.placed(tracker.value(each, index)) for each in computed}
-    for tracked, own in computed.items():
-        own.write(values[tracked])
-    # Plain tensors go last: where one is also a computed weight's raw tensor, it wins.
-    for tracked in chosen:
-        if tracked not in computed:
-            local(tensors[tracked.name].raw()).copy_(tracker.value(tracked, index, cast=False))
-    if chosen:
-        refit_all(model.modules())
-    for own in computed.values():
-        own.hold(retarget)
-    refresh_all(model.modules())
+    plain, sources, computed = [], [], []
+    for own, value in zip(targets, values, strict=True):
+        if isinstance(own, Tensor) or own.computed is None:
+            plain.append(own if isinstance(own, Tensor) else own.part())
+            sources.append(value)
+        elif reason := own.computed.unwritable():
+            raise TypeError(f"{own.name} {reason}, so the average cannot be assigned to it. {_FIX}")
+        else:
+            computed.append((own.name, own.computed, own.placed(value.to(own.device, own.dtype))))
+    for _, each, value in computed:
+        each.write(value)
+    copy_all(plain, sources)  # last, so that it wins where it is also a computed weight's raw one
+    if fit == "afresh":
+        refit_all(layers)
+    norms = [m for _, each, _ in computed for m in each.steps() if isinstance(m, Norm)]
+    if fit == "step" and norms:
+        Norm.advance_all(norms, "written")
+    for _, each, _ in computed:
+        each.hold(retarget)
+    refresh_all(layers)
     torch.clear_autocast_cache()  # which holds casts of the old weights
-    return [each.name for each, own in computed.items() if not _applies(own, values[each])]
+    for name, each, value in computed if fit == "afresh" else ():
+        if _applies(each, value):
+            continue
+        cause = "its parametrization or a tie cannot produce that weight."
+        if not retarget and any(isinstance(m, Norm) and not m.tracks for m in each.steps()):
+            cause = (
+                "its certified norm would rescale it. To lower the target instead, call "
+                'model.load_state_dict(average.averaged_state_dict(layout="live")).'
+            )
+        raise ValueError(f"{name} cannot take its average, because {cause} {_FIX}")
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """Through `.data`: a value that is put back exactly leaves a graph that saved it valid."""
+    return local(tensor).data
+
+
+def _restore(tensor: Tensor, memory: Tensor, backup: Tensor) -> None:
+    memory.copy_(backup)
+    if not is_sharded(tensor):
+        tensor.data = memory  # `right_inverse` gives a parameter new memory
+
+
+def preserve(
+    undo: Undo, modules: Sequence[nn.Module], chosen: Iterable[Tracked], device: torch.device | None
+) -> list[Tensor]:
+    """Have `undo` restore these modules' buffers and the `chosen` tensors, exactly and in place.
+
+    The backups are kept on `device`, or beside the tensors. Returns the tensors.
+    """
+    undo.add(torch.clear_autocast_cache)
+    undo.add(refresh_all, modules)
+    tensors = [tensor for each in chosen for tensor in (*each.raws(), *each.parameters())]
+    for module in modules:
+        tensors += buffers_of(module).values()
+        undo.add(buffers_of(module).update, dict(buffers_of(module)))
+        if caches_of(module):  # a cache's bookkeeping, such as its length, goes back with it
+            undo.add(vars(module).update, attributes_of(module))
+    tensors = list({id(t): t for t in tensors if t is not None and not t.is_meta}.values())
+    for tensor in tensors:
+        memory = memory_of(tensor)
+        undo.add(_restore, tensor, memory, memory.to(device or memory.device, copy=True))
+    undo.add(reshard, modules)  # FSDP2 holds copies of the weights that are about to change
+    return tensors

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from normparam._torch import stock_norms
 from normparam._torch.hooks import Transient
 from normparam._torch.layer_class import base_class
-from normparam._torch.lists import lists_of, members_of, originals_of, with_members
+from normparam._torch.lists import lists_of, members_of, originals_of, replace_members
 from normparam._torch.modules import (
     bare_copy,
     buffers_of,
@@ -23,6 +22,7 @@ from normparam._torch.modules import (
     pre_hooks_of,
 )
 from normparam._torch.wrappers import local, sharded_like, whole
+from normparam._undo import Undo
 from normparam.linalg import restating
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import autocast_off
@@ -120,21 +120,18 @@ class Computed:
         """Bring up to date the plain attribute that a hook sets."""
         setattr(self.layer, self.name, self.read())
 
-    @contextlib.contextmanager
-    def replaced(self, value: Tensor | None) -> Iterator[None]:
-        """Inside the block the layer applies `value`, or else its first raw tensor."""
+    def replace(self, value: Tensor | None, undo: Undo) -> None:
+        """Until `undo`, the layer applies `value`, or else its first raw tensor."""
         fixed = whole(self.raws()[0].detach() if value is None else value).clone()
         hook = Transient(lambda layer: setattr(layer, self.name, fixed))
         hooks, own = pre_hooks_of(self.layer), stock_norms.hooks_of(self.layer).get(self.name)
-        with contextlib.ExitStack() as undo:
-            # In place of torch's own hook, which would iterate; after any other.
-            if keys := [key for key, each in hooks.items() if each is own]:
-                undo.callback(hooks.__setitem__, keys[0], own)
-                hooks[keys[0]] = hook
-            else:
-                undo.enter_context(self.layer.register_forward_pre_hook(hook))
-            hook(self.layer)
-            yield
+        # In place of torch's own hook, which would iterate; after any other.
+        if keys := [key for key, each in hooks.items() if each is own]:
+            undo.add(hooks.__setitem__, keys[0], own)
+            hooks[keys[0]] = hook
+        else:
+            undo.add(self.layer.register_forward_pre_hook(hook).remove)
+        hook(self.layer)
 
     def strip(self, twin: nn.Module) -> None:
         """Take the computation out of `twin`, a copy of the layer that shares its hooks."""
@@ -223,10 +220,9 @@ class Parametrized(Computed):
     def refresh(self) -> None:
         """It is computed on each read."""
 
-    @contextlib.contextmanager
-    def replaced(self, value: Tensor | None) -> Iterator[None]:
-        with with_members(self.plist, [Passthrough() if value is None else Constant(whole(value))]):
-            yield
+    def replace(self, value: Tensor | None, undo: Undo) -> None:
+        member = Passthrough() if value is None else Constant(whole(value))
+        replace_members(self.plist, [member], undo)
 
     def strip(self, twin: nn.Module) -> None:
         object.__setattr__(twin, "__class__", base_class(self.layer))
@@ -403,9 +399,7 @@ def _refuse_saving(*_: Any) -> None:
     )
 
 
-@contextlib.contextmanager
-def bypassed(computed: Computed, value: Tensor | None) -> Iterator[None]:
-    """`replaced`, on a layer that meanwhile refuses to be saved."""
-    hook = Transient(_refuse_saving)
-    with computed.layer.register_state_dict_pre_hook(hook), computed.replaced(value):
-        yield
+def bypass(computed: Computed, value: Tensor | None, undo: Undo) -> None:
+    """`replace`, on a layer that meanwhile refuses to be saved."""
+    undo.add(computed.layer.register_state_dict_pre_hook(Transient(_refuse_saving)).remove)
+    computed.replace(value, undo)

@@ -35,6 +35,7 @@ from normparam._torch import (
     stock_norms,
     wrappers,
 )
+from normparam._undo import Undo
 
 PINNED = set()
 
@@ -365,7 +366,8 @@ def test_a_distributed_load_passes_a_placeholder_for_extra_state():
 def test_a_version_can_be_set_and_put_back():
     tensor = torch.ones(1, requires_grad=True)
     before = tensor.square()
-    with runtime.other_versions([tensor]):
+    with Undo() as undo:
+        runtime.shift_versions([tensor], undo)
         inside = tensor.square()
     before.backward()
     with pytest.raises(RuntimeError, match="inplace"):

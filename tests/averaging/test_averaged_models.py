@@ -1,8 +1,10 @@
 """Using an average: as a model, an ensemble, in the live model's place, and recalibrated."""
 
+import contextlib
 import copy
 import gc
 import sys
+import traceback
 import weakref
 
 import pytest
@@ -19,12 +21,12 @@ from oracles import (
     snapshot,
     train,
     wide,
-    worst,
 )
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 from normparam import ModelAverage, fold, schedules, soup
+from normparam._undo import Undo
 
 X = batch(99)[0]
 
@@ -102,9 +104,7 @@ def test_unfolded_averages_raw_weights_and_solves_state_afresh(wrap):
 
 
 def test_a_weight_that_is_tied_but_normalized_once_has_two_averages():
-    model = nn.Sequential(nn.Linear(10, 10), nn.Linear(10, 10), nn.Linear(10, 3))
-    model[1].weight = model[0].weight
-    normed(model[1], target=5.0)
+    model = tied_and_normalized()
     average = trained(model, [0.0])
     torch.testing.assert_close(average.averaged_model(X), model(X))
     average = trained(model)
@@ -190,6 +190,49 @@ def test_swapped_restores_everything_after_an_exception():
     pending.backward()
 
 
+class Interrupter:
+    """Raises KeyboardInterrupt at the n-th line of ours that a step of the restore runs."""
+
+    def __init__(self, lines):
+        self.lines = lines
+
+    def start(self):
+        sys.settrace(self)
+
+    def __call__(self, frame, event, _):
+        callers = [each.f_code for each, _ in traceback.walk_stack(frame.f_back)]
+        if Undo.__exit__.__code__ not in callers or "normparam" not in frame.f_code.co_filename:
+            return None
+        self.lines -= event == "line"
+        if self.lines == 0:
+            raise KeyboardInterrupt
+        return self
+
+
+@pytest.mark.parametrize("wrap", ["ours", "hook", "weight norm"])
+def test_ctrl_c_at_any_line_of_the_restore_leaves_the_live_model_whole(wrap):
+    model = nn.Sequential(WRAPS[wrap](nn.Linear(10, 3), "weight"), nn.BatchNorm1d(3))
+    average = trained(model)
+    before = snapshot(average.eval()), model(X)
+    for lines in range(1, 10_000):
+        interrupter = Interrupter(lines)
+        with contextlib.suppress(KeyboardInterrupt), average.swapped():
+            interrupter.start()
+        sys.settrace(None)
+        assert_same((snapshot(average), model(X)), before)
+        if interrupter.lines:
+            break
+    assert lines > 20
+
+
+def test_swapped_restores_a_parameter_that_was_given_new_memory():
+    average = trained(orthogonal())
+    before = snapshot(average)
+    with average.swapped():
+        average.module[0].weight.data = torch.zeros(24, 10)
+    assert_same(snapshot(average), before)
+
+
 def test_swapped_is_not_fooled_by_caches_or_a_compiled_model():
     average = trained(mlp(exclude="4"))
     compiled = torch.compile(average.module, backend="eager")
@@ -234,11 +277,60 @@ def test_copy_t2s_gives_the_averages_outputs_and_trains_on(other):
     assert sigma(model[2].weight) == pytest.approx(1, abs=1e-4)
 
 
-def test_copy_t2s_says_when_it_cannot_be_exact():
+def test_a_certified_layer_keeps_its_target_unless_the_named_call_is_made():
     average = trained(mlp(method="certified"))
-    with pytest.warns(UserWarning, match="differs from its average"):
-        average.copy_t2s(1)
-    assert worst(average.module) <= 1
+    before, expected = snapshot(average), average.averaged_models[1](X)
+    with pytest.raises(ValueError, match=r'certified.*layout="live"'):
+        average.copy_to_model(1)
+    assert_same(snapshot(average), before)
+    average.module.load_state_dict(average.averaged_state_dict(1, layout="live"))
+    torch.testing.assert_close(average(X), expected)
+
+
+def orthogonal(width=24):
+    model = plain_mlp(width)
+    parametrizations.orthogonal(model[2])
+    parametrizations.orthogonal(model[4])
+    return model
+
+
+def tied_and_normalized():
+    model = nn.Sequential(nn.Linear(10, 10), nn.Linear(10, 10), nn.Linear(10, 3))
+    model[1].weight = model[0].weight
+    normed(model[1], target=5.0)
+    return model
+
+
+def unit_bias():
+    return parametrizations.spectral_norm(nn.Linear(10, 3), "bias")
+
+
+@pytest.mark.parametrize("make", [orthogonal, tied_and_normalized, unit_bias])
+def test_a_weight_that_cannot_take_its_average_is_refused_unchanged(make):
+    average = trained(make(), [0.7])
+    model, teacher = average.module, make()
+
+    def look():
+        addresses = [parameter.data_ptr() for parameter in model.parameters()]
+        return snapshot(model), snapshot(teacher), model(X), addresses
+
+    before = look()
+    for use in (average.copy_to_model, lambda: average.add_teacher(teacher)):
+        with pytest.raises(ValueError, match=r"cannot take its average.*swapped\(\)"):
+            use()
+    assert_same(look(), before)
+
+
+def test_a_teacher_that_took_the_first_average_and_cannot_take_the_next_is_refused():
+    average, teacher = ModelAverage(orthogonal(), 0.5, 0), orthogonal()
+    average.add_teacher(teacher)
+    before = teacher(X)
+    with pytest.raises(ValueError, match=r"2\.weight cannot take its average"):
+        train(average, 1, after=average.update_average)
+    torch.testing.assert_close(teacher(X), before)
+
+
+def test_copy_t2s_needs_an_inverse():
     average = trained(parametrize.register_parametrization(nn.Linear(10, 3), "weight", nn.Tanh()))
     before = snapshot(average)
     with pytest.raises(TypeError, match="right_inverse"):

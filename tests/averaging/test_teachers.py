@@ -68,6 +68,17 @@ def test_a_teacher_applies_the_average(make):
     torch.testing.assert_close(weights(teacher.eval()), before)
 
 
+def test_a_teacher_is_current_inside_one_autocast_block():
+    student, teacher, x = plain_mlp(), plain_mlp(seed=1), batch(0)[0]
+    average = ModelAverage(student, 0.0, 0)
+    average.add_teacher(teacher)
+    with torch.autocast("cpu"):
+        teacher(x)  # which caches casts of its weights
+        student[0].weight.data.neg_()
+        average.update_average()
+        assert_same(teacher(x), student(x))
+
+
 def test_sixteen_bits_and_compiled():
     follow(mlp(), plain_mlp(seed=1).bfloat16(), rtol=2**-8)
     torch.compiler.reset()
