@@ -145,7 +145,11 @@ class ModelAverage(Notified):
 
     @property
     def averaged_model(self) -> nn.Module:
-        """The first average as a frozen model in eval mode. It stays current while you hold it."""
+        """The first average as a frozen model in eval mode. It stays current while you hold it.
+
+        What you do to its tensors, as with torch's `update_bn`, is kept in the average. Where it
+        cannot be, the average's next use raises.
+        """
         return self._model(0)
 
     @property
@@ -166,8 +170,8 @@ class ModelAverage(Notified):
         if self._tracker.update(overflow):
             self._teachers.refresh()
             if not is_capturing():
-                self._copies.refresh(followed=True)
-                self._copies.release_idle()
+                # A teacher is written from the stack, which lacks a mirror's edit.
+                self._copies.after_update(mirror=not self._teachers)
 
     def add_teacher(
         self, model: nn.Module, index: int = 0, *, buffers: bool = False

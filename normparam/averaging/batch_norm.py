@@ -195,6 +195,7 @@ def recalibrate(
                 f"The batches gave {tracked.name} values that are not finite. Check them."
             )
     if changes:
+        tracker.follow()
         tracker.start()
         tracker.overwrite(changes)
     return _tell_missed(tracker.model, found[0])

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.hooks import Transient, after_load
+from normparam._torch.hooks import Transient
 from normparam._torch.modules import buffers_of, call_hooks_of, parameters_of
-from normparam._torch.runtime import is_capturing, version_of
+from normparam._torch.runtime import is_capturing
+from normparam.averaging import edits
 from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes, override
-from normparam.averaging.clock import Verdict
 from normparam.averaging.tracked import Tracked
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.tracker import Tracker, outside_autograd
+from normparam.averaging.update import Mirrors, flat
 from normparam.averaging.writing import write
-from normparam.linalg.matrix import autocast_off
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import independent_copy, warn_if_pretrained
 from normparam.weights.naming import layers_of
-
-_SAMPLE = 8
-
-
-def _tell_written(_: object = None) -> None:
-    warnings.warn(
-        "An averaged model was loaded into, trained or written to, which the next update undoes. "
-        "Use load_average(state_dict), or `with average.editing() as model:`.",
-        stacklevel=2,
-    )
 
 
 def _frozen(model: nn.Module) -> nn.Module:
@@ -41,74 +31,76 @@ def _frozen(model: nn.Module) -> nn.Module:
     return model
 
 
-class _WriteWatch:
-    """Notices a write to some tensors, by their versions and by a few entries of each.
+def _outline(model: nn.Module) -> list[object]:
+    return [
+        (path, type(layer), [name for name, p in parameters_of(layer).items() if p is not None])
+        for path, layer in layers_of(model, repeats=True)
+    ]
 
-    The entries are there because a write through `.data` changes no version.
-    """
 
-    def __init__(self) -> None:
-        self._refs: list[weakref.ref[Tensor]] = []
-        self._addresses: list[int] = []
-        self._samples: list[Tensor] = []
-        self._seen: tuple[list[int], Tensor] | None = None
+def _form(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
-    def _look(self, tensors: list[Tensor]) -> tuple[list[int], Tensor]:
-        return list(map(version_of, tensors)), torch.cat(self._samples).nan_to_num()
 
-    def start(self, tensors: list[Tensor]) -> None:
-        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
-            self._addresses = list(map(Tensor.data_ptr, tensors))
-            floats = [t.data for t in tensors if t.is_floating_point() and t.numel()]
-            self._samples = [
-                t.as_strided((min(_SAMPLE, t.numel()),), (1,))
-                for t in floats
-                if (t.dtype, t.device) == (floats[0].dtype, floats[0].device)
-            ]
-        self._refs = list(map(weakref.ref, tensors))
-        self._seen = self._look(tensors) if self._samples else None
+def _is_rounding(new: Tensor, old: Tensor) -> bool:
+    """Whether it is only what a merge and an unmerge leave, as loralib's `eval` and `train` do."""
+    if new.shape != old.shape or not new.is_floating_point():
+        return False
+    return bool((new - old).norm() <= 4 * torch.finfo(new.dtype).eps * old.norm())
 
-    def forget(self) -> None:
-        self._seen = None
 
-    def verdict(self) -> Verdict | None:
-        """Whether they have been written since `start`. None if any has gone, or has been cast."""
-        tensors = [tensor for ref in self._refs if (tensor := ref()) is not None]
-        if self._seen is None or list(map(Tensor.data_ptr, tensors)) != self._addresses:
-            return None
-        (versions, entries), before = self._look(tensors), self._seen
-        return Verdict(
-            torch.tensor(True) if versions != before[0] else (entries != before[1]).any()
+def _check_takes_edit(tracker: Tracker, index: int, weight: Tracked) -> None:
+    clock = tracker.clock
+    if not weight.raw().requires_grad:
+        raise ValueError(
+            f"{weight.name} is frozen, so it may have had an adapter merged into it. If you mean "
+            "to change it, do so inside `with average.editing() as model:`."
+        )
+    if clock.kept(tracker.options, clock.updates + 1)[index] == 0:
+        raise ValueError(
+            f"The next update would replace {weight.name} with the live weight. To go on from a "
+            "saved average, call load_average(state_dict, num_updates=...)."
         )
 
 
 class Copy:
-    """One averaged model, held weakly and part by part: a user may keep only a layer of it."""
+    """One averaged model, held weakly and part by part: a user may keep only a layer of it.
+
+    An update must not overwrite an edit, and to read a large tensor for one would cost a third
+    more. So such a tensor is a mirror: the update blends it as it does its row, which carries any
+    edit along, and the two are compared only when the average is next used.
+    """
 
     def __init__(self, tracker: Tracker, index: int, model: nn.Module) -> None:
         self.index, self.model = index, weakref.ref(model)
         self._layers: dict[str, list[weakref.ref[nn.Module]]] = {}
-        self._watch = _WriteWatch()
+        self.mirrors: dict[Tracked, Tensor] = {}
+        self._baseline = edits.Baseline({}, {})
         self._take(tracker, model)
 
     def _take(self, tracker: Tracker, model: nn.Module) -> None:
         layers = dict(layers_of(model, repeats=True, insides=True))
         for path, layer in layers.items():
             self._layers[path] = [weakref.ref(layer), *self._layers.get(path, ())]
-        self._tensors = {
-            name: weakref.ref(getattr(layers[path], attribute))
-            for each in tracker.tensors
-            for name in each.names
-            for path, _, attribute in [name.rpartition(".")]
-        }
+        # The tables outlive the layers, so that an edit is not lost with the model.
+        self._slots: dict[str, tuple[Any, str]] = {}
+        for name in tracker.inventory.by_name:
+            path, _, attribute = name.rpartition(".")
+            table = parameters_of(layers[path])
+            self._slots[name] = table if attribute in table else buffers_of(layers[path]), attribute
+        tensors = tracker.inventory.by_name.items()
+        self._watched = [(name, self._slots[name]) for name, t in tensors if edits.is_editable(t)]
+        self._layers_alive = len(layers)
+        self._mirrors_wanted: bool | None = None
         self._inherited = {key for m in layers.values() for t in call_hooks_of(m) for key in t}
-        self._structure = Structure(tracker)
+        self._structure, self._outline = Structure(tracker), _outline(model)
         self._own_modes = any(map(has_own_modes, layers.values()))
         self._hooked = [path for path, layer in layers.items() if computed_in(layer, pruned=True)]
-        self._places = {
-            name: name.rpartition(".")[::2] for each in tracker.tensors for name in each.names
-        }
         self._attributes = AttributeSync(tracker, layers)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        slots = self._slots.items()
+        return {name: t for name, (table, key) in slots if (t := table.get(key)) is not None}
 
     def _alive(self) -> dict[str, nn.Module]:
         found = {}
@@ -127,10 +119,10 @@ class Copy:
         layers = dict(layers_of(model, repeats=True, insides=True))
         self._layers = {path: refs for path, refs in self._layers.items() if path in layers}
         kept: dict[int, Tensor] = {}
-        for name, ref in self._tensors.items():
+        for name, old in self._tensors().items():
             path, _, attribute = name.rpartition(".")
             table = parameters_of(layers[path]) if path in layers else {}
-            old, new = ref(), table.get(attribute)
+            new = table.get(attribute)
             if isinstance(old, nn.Parameter) and new is not None and tracker.options.folded:
                 if id(new) not in kept and all(old is not other for other in kept.values()):
                     kept[id(new)], old.data = old, new.data
@@ -149,78 +141,126 @@ class Copy:
         self._inherited = inherited
         return model
 
-    def _target(self, name: str, layers: dict[str, nn.Module]) -> Tensor | None:
-        path, attribute = self._places[name]
-        if (layer := layers.get(path)) is None:
-            return self._tensors[name]()
-        found: Tensor | None = parameters_of(layer).get(attribute)
-        return buffers_of(layer).get(attribute) if found is None else found
+    @contextlib.contextmanager
+    def _in_train_mode(self) -> Iterator[None]:
+        """A layer with its own `train` may merge or cache weights in eval mode."""
+        root = self.model() if self._own_modes else None
+        if root is None:
+            yield
+            return
+        modes = {layer: layer.training for layer in root.modules()}
+        root.train()
+        yield
+        root.train(modes[root])
+        for layer, mode in modes.items():
+            layer.training = mode
 
-    def _copy(
-        self, chosen: Sequence[Tracked], values: Sequence[Tensor], layers: dict[str, nn.Module]
-    ) -> list[Tensor]:
-        pairs: dict[int, tuple[Tensor, Tensor]] = {}
+    def _write(
+        self, chosen: Sequence[Tracked], values: Sequence[Tensor], layers: Sequence[nn.Module]
+    ) -> None:
+        tensors, pairs = self._tensors(), {}
         for tracked, value in zip(chosen, values, strict=True):
-            for name in tracked.names:
-                if (target := self._target(name, layers)) is not None:
+            for name in tracked.names if tracked not in self.mirrors else ():
+                if (target := tensors.get(name)) is not None:
                     if not tracked.is_parameter and target.shape != value.shape:
                         target.data = value.to(target, copy=True)  # a quantizer resizes its own
                     pairs[id(target)] = target, value
-        targets = [target for target, _ in pairs.values()]
-        hooked = [layers[path] for path in self._hooked if path in layers]
-        write(targets, [value for _, value in pairs.values()], hooked)
-        return targets
+        write([target for target, _ in pairs.values()], [v for _, v in pairs.values()], layers)
 
     def is_behind(self, tracker: Tracker) -> bool:
         """Whether the live model has changed in anything but its averaged tensors."""
         return self._structure.has_changed(tracker) or self._attributes.have_changed()
 
-    @autocast_off()
-    def fill(self, tracker: Tracker) -> bool:
-        """Bring whatever is left of the model up to date, and return whether anything is."""
+    def fill(self, tracker: Tracker) -> None:
+        """Bring whatever is left of the model up to date."""
+        new = self._rebuild(tracker) if self._structure.has_changed(tracker) else None
         layers = self._alive()
-        if not layers and all(ref() is None for ref in self._tensors.values()):
-            return False
-        new = None
-        if self._structure.has_changed(tracker):
-            new, layers = self._rebuild(tracker), self._alive()
-        # A layer with its own `train` may merge or cache weights there. So the copy is put in the
-        # live model's state, taken to train mode for the averages, and brought back.
-        root = self.model() if self._own_modes else None
-        modes = {} if root is None else {layer: layer.training for layer in layers.values()}
-        merged = root is not None and any(
-            has_own_modes(m) and not m.training for m in tracker.inventory.modules
+        # A copy with its own modes is put in the live model's state, and taken on from there.
+        merged = self._own_modes and any(
+            has_own_modes(layer) and not layer.training for layer in tracker.inventory.modules
         )
         self._attributes.update(tracker, layers)
-        unstored = [each for each in tracker.tensors if merged or each.rows is None]
-        self._copy(unstored, [each.value() for each in unstored], layers)
-        if root is not None:
-            root.train()
-        targets = []
-        if tracker.started or not merged:
-            targets = self._copy(tracker.stored, tracker.values(self.index), layers)
-        if root is not None:
-            root.train(modes[root])
-            for layer, mode in modes.items():
-                layer.training = mode
+        if unstored := [each for each in tracker.tensors if merged or each.rows is None]:
+            self._write(unstored, [each.value() for each in unstored], [])
+        with self._in_train_mode():
+            stored = tracker.stored if tracker.started or not merged else []
+            hooked = [layers[path] for path in self._hooked if path in layers]
+            self._write(stored, tracker.values(self.index) if stored else [], hooked)
+        torch.autograd.graph.increment_version(self.mirrors.values())
         override(tracker.attributes[self.index], layers)
-        self._watch.start(targets)
         del new  # until here it kept alive the parts that nobody holds
-        return True
 
-    @autocast_off()
-    def was_written(self) -> Verdict | None:
-        """Whether someone else has written to the model since it was filled."""
-        return self._watch.verdict()
+    def _editable(self) -> dict[str, Tensor]:
+        return {
+            name: t for name, (table, key) in self._watched if (t := table.get(key)) is not None
+        }
 
-    def forget_writes(self) -> None:
-        self._watch.forget()
+    def note(self, tracker: Tracker, mirror: bool = False) -> None:
+        """What the model holds now is no edit. `mirror` says that an update has just filled it."""
+        tensors = self._editable()
+        if mirror == self._mirrors_wanted and self._baseline.fits(tensors):
+            return self._baseline.note()
+        self._mirrors_wanted, self.mirrors, rows = mirror, {}, {}
+        for tracked in tracker.mirrorable() if mirror and not self._own_modes else ():
+            own, row = tensors.get(tracked.name), tracked.rows[self.index]
+            is_one = all(tensors.get(name) is own for name in tracked.names)
+            if own is not None and is_one and _form(own) == _form(row):
+                self.mirrors[tracked] = flat(own.detach())
+                rows.update(dict.fromkeys(tracked.names, row))
+        self._baseline = edits.Baseline(tensors, rows)
+        return None
+
+    def is_untouched(self, tracker: Tracker, updating: bool) -> bool:
+        """Whether there is nothing to keep or let go. An update need not know of the mirrors."""
+        return (
+            (not self.mirrors or (updating and not self._structure.has_changed(tracker)))
+            and len(self._alive()) == self._layers_alive
+            and self._baseline.fits(self._editable())
+            and not self._baseline.written()
+        )
+
+    def take_edits(self, tracker: Tracker) -> dict[str, Tensor | None]:
+        """The tensors that the user has changed, or taken away. Dropped layers are let go."""
+        layers, tensors = self._alive(), self._editable()
+        names = self._baseline.changed(tensors)
+        with self._in_train_mode() if names else contextlib.nullcontext():
+            found = {name: tensors[name].clone() for name in names if name in tensors}
+        gone = [name for name in names - found.keys() if name.rpartition(".")[0] in layers]
+        for name, (table, key) in self._slots.items():
+            if name.rpartition(".")[0] not in layers:
+                own = {} if table.get(key) is None else {key: table[key]}
+                self._slots[name] = weakref.WeakValueDictionary(own), key
+        self._watched = [(name, self._slots[name]) for name, _ in self._watched]
+        self._layers_alive, self._mirrors_wanted = len(layers), None
+        del tensors
+        self.note(tracker)
+        return found | dict.fromkeys(gone)
+
+    def keep(self, tracker: Tracker, found: Mapping[str, Tensor | None]) -> None:
+        """Put what `take_edits` found into the average, or raise."""
+        model, changes = self.model(), {}
+        is_rebuilt = model is not None and _outline(model) != self._outline
+        for name, new in found.items():
+            tracked = tracker.inventory.by_name.get(name)
+            if is_rebuilt or new is None or tracked is None:
+                raise ValueError(f"{name} was changed together with the layers, as by a merge.")
+            old = tracker.value(tracked, self.index, cast=False).to(new)
+            if self._own_modes and _is_rounding(new, old):
+                continue
+            if tracked.is_parameter and tracked.rows is not None and not torch.equal(new, old):
+                _check_takes_edit(tracker, self.index, tracked)
+            changes[tracked] = old, new
+        edits.keep(tracker, self.index, changes)
+
+    def __bool__(self) -> bool:
+        """Whether anything is left of the model."""
+        return bool(self._layers_alive or self._tensors())
 
 
 def fresh_copy(tracker: Tracker, index: int) -> tuple[nn.Module, Copy]:
     """One average as a new model in eval mode, and the copy that could keep it current."""
     tracker.follow()
-    with torch.inference_mode(False), torch.no_grad():
+    with outside_autograd():
         model = independent_copy(tracker.model, tracker.options.folded).eval()
         copy = Copy(tracker, index, model)
         copy.fill(tracker)
@@ -239,60 +279,82 @@ class Copies:
         self._copies: list[Copy] = []
         self._used: dict[int, nn.Module] = {}
         self._used_before: dict[int, nn.Module] = {}
-        self._verdicts: list[Verdict] = []
+        tracker.keep_edits = weakref.WeakMethod(self.keep_edits)
 
     def get(self, index: int) -> nn.Module:
         tracker = self._tracker
-        tracker.follow()
+        tracker.follow(edits=False)
         for copy in self._copies:
-            model: Any = copy.model()
-            if copy.index == index and model is not None:
+            if copy.index == index and (model := copy.model()) is not None:
                 current = tracker.started and not tracker.options.capturable
                 if not current or (tracker.is_free and copy.is_behind(tracker)):
-                    self.refresh(followed=True)
+                    self.refresh()
                 break
         else:
             if tracker.options.folded:
                 warn_if_pretrained(tracker.model, 'Save averaged_state_dict(layout="live").')
             model, copy = fresh_copy(tracker, index)
+            with outside_autograd():
+                copy.note(tracker)
             self._copies.append(copy)
-            self._hook(_frozen(model), copy)
+            _frozen(model)
+            if tracker.options.capturable:  # a replayed update runs no Python
+                hook = Transient(functools.partial(_if_alive, weakref.WeakMethod(self.refresh)))
+                model.register_forward_pre_hook(hook)
+                model.register_state_dict_pre_hook(hook)
         self._used[index] = model
-        return self._used[index]
+        return model
 
-    def _hook(self, model: nn.Module, copy: Copy) -> None:
-        def on_load(_: object) -> None:
-            copy.forget_writes()
-            _tell_written()
+    def keep_edits(self, updating: bool) -> Mirrors:
+        """Keep what has been done to the models. Returns the mirrors, for an update to blend."""
+        tracker, mirrors = self._tracker, Mirrors()
+        if not self._copies or is_capturing():
+            return mirrors
+        if not all(copy.is_untouched(tracker, updating) for copy in self._copies):
+            self._keep_all()
+        for copy in self._copies:
+            for tracked, mirror in copy.mirrors.items():
+                mirrors.setdefault(tracked, []).append((copy.index, mirror))
+        return mirrors
 
-        after_load(model, on_load)
-        if self._tracker.options.capturable:  # a replayed update runs no Python
-            hook = Transient(functools.partial(_if_alive, weakref.WeakMethod(self.refresh)))
-            model.register_forward_pre_hook(hook)
-            model.register_state_dict_pre_hook(hook)
+    def _keep_all(self) -> None:
+        refusal = None
+        with outside_autograd():
+            for copy, found in [(copy, copy.take_edits(self._tracker)) for copy in self._copies]:
+                try:
+                    copy.keep(self._tracker, found)
+                except ValueError as error:
+                    refusal = error
+                    self._copies.remove(copy)
+        self._copies = list(filter(None, self._copies))
+        if refusal is not None:
+            raise RuntimeError(
+                f"An edit of averaged_model cannot be kept. {refusal} The average is unchanged, "
+                "and that model no longer follows it, so this call can be repeated. For a model "
+                "to change freely, take copy.deepcopy(average.averaged_model)."
+            )
 
-    def release_idle(self) -> None:
-        """Let go of each model that has not been asked for since the last call."""
+    def refresh(self) -> None:
+        """Fill every model that is still held."""
+        if self._copies and self._tracker.is_free:
+            self._tracker.follow(strict=False)
+            if self._tracker.lost is None:
+                self._fill(mirror=False)
+
+    def after_update(self, mirror: bool) -> None:
+        """The same, and let go of each model that has not been asked for since the last update."""
+        if self._copies:
+            tracker, options = self._tracker, self._tracker.options
+            # A replay would blend a mirror that has been freed, and a copy overwrite its edit.
+            blends = not options.capturable and tracker.clock.updates > tracker.clock.delay(options)
+            self._fill(mirror and blends)
         self._used_before, self._used = self._used, {}
 
-    def refresh(self, followed: bool = False) -> None:
-        """Fill every model that is still held, and tell of writes that this undoes.
-
-        If the tracker has just `followed` the live model's structure, that is not done again.
-        """
-        tracker = self._tracker
-        if self._copies and tracker.is_free and not followed:
-            tracker.follow(strict=False)
-        if not self._copies or tracker.lost is not None or not tracker.is_free:
-            return
-        with torch.inference_mode(False), torch.no_grad():
-            if not is_capturing():
-                self._verdicts += filter(None, (copy.was_written() for copy in self._copies))
-            self._copies = [copy for copy in self._copies if copy.fill(tracker)]
-        arrived = [verdict for verdict in self._verdicts if not is_capturing() and verdict.is_in()]
-        self._verdicts = [verdict for verdict in self._verdicts if verdict not in arrived]
-        if any(verdict.read()[0] for verdict in arrived):
-            _tell_written()
+    def _fill(self, mirror: bool) -> None:
+        with outside_autograd():
+            for copy in self._copies:
+                copy.fill(self._tracker)
+                copy.note(self._tracker, mirror)
 
 
 def _if_alive(method: Callable[[], Callable[[], None] | None], _: object) -> None:

@@ -54,7 +54,10 @@ def run_all(
     def call(row: dict[str, Tensor]) -> Any:
         return torch.func.functional_call(template, row, args, kwargs)
 
-    if tracker.stored and not any(tracker.attributes) and all(map(_maps, template.modules())):
+    tracker.follow()
+    # A capturable average's model has a hook that writes to its tensors.
+    plain = not (tracker.options.capturable or any(tracker.attributes))
+    if tracker.stored and plain and all(map(_maps, template.modules())):
         try:
             return torch.vmap(call, randomness="different")(_stacked(tracker, model))
         except (RuntimeError, ValueError) as error:

@@ -166,8 +166,8 @@ def give_rows(
         tracked.policy, tracked.guarded, tracked.rows = before.policy, before.guarded, before.rows
         if tracked.rows is not None:
             tracked.rows = tracked.rows.to(*_home_of(tracked, options))
-            if before.attribute == f"{tracked.attribute}_orig":
-                tracked.rows *= (local(tracked.raw()) != 0).to(tracked.rows.device)  # pruned
+            if before.attribute == f"{tracked.attribute}_orig":  # pruning was made permanent
+                tracked.rows = tracked.rows * (local(tracked.raw()) != 0).to(tracked.rows.device)
     if inventory.tensors and all(each.policy == "excluded" for each in inventory.tensors):
         raise ValueError("include and exclude leave nothing to average. Check them.")
     new = [each for each in inventory.tensors if each.rows is None and each.policy in POLICIES]

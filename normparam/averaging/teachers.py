@@ -14,9 +14,8 @@ from normparam._messages import listed
 from normparam._torch.wrappers import is_sharded, local
 from normparam._undo import Undo
 from normparam.averaging.tracked import Inventory, Tracked, reshard
-from normparam.averaging.tracker import Tracker
+from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.writing import preserve, write
-from normparam.linalg.matrix import autocast_off
 from normparam.weights.computed import computed_in
 
 
@@ -155,7 +154,7 @@ class Teachers:
         return handle
 
     def _write(self, teachers: Sequence[Teacher], name: str | None) -> None:
-        with torch.inference_mode(False), torch.no_grad(), autocast_off():
+        with outside_autograd():
             for teacher in teachers:
                 teacher.write(self._tracker, name)
 

@@ -19,7 +19,7 @@ from normparam.averaging.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.options import Options
 from normparam.averaging.reconciling import check_names, give_rows, match
 from normparam.averaging.tracked import Inventory, Tracked, reshard
-from normparam.averaging.update import Stack, not_finite, on_any_rank
+from normparam.averaging.update import Mirrors, Stack, not_finite, on_any_rank
 from normparam.linalg.matrix import autocast_off
 
 Attributes = dict[tuple[str, str], Any]
@@ -27,8 +27,9 @@ Attributes = dict[tuple[str, str], Any]
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
+def outside_autograd() -> Iterator[None]:
+    """For our own writes, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.no_grad(), autocast_off():
         yield
 
 
@@ -65,6 +66,8 @@ class Tracker:
         self._told, self._captured = 0, False
         self._watch: initial_values.Watch | None = None
         self._on_reseed: weakref.WeakMethod[Callable[[str], None]] | None = None
+        self.keep_edits: Callable[[], Callable[[bool], Mirrors] | None] = lambda: None
+        """A weak reference to the method that brings in the edits of averaged models."""
         self._reconcile(anew=True)
 
     @property
@@ -84,7 +87,7 @@ class Tracker:
         return clock
 
     def _set_clock(self, clock: Clock) -> None:
-        with _writing():
+        with outside_autograd():
             self._clock.write(clock, self.options)
         self._told = clock.skipped
         self._rewatch()
@@ -97,7 +100,7 @@ class Tracker:
     def _reseed(self, name: str, value: Tensor) -> None:
         rows = self.inventory.by_name[name].rows
         if rows.shape[1:] == value.shape:
-            with _writing():
+            with outside_autograd():
                 value = value.to(rows)
                 rows.copy_(torch.where(value.isfinite(), value, rows))
             if self._on_reseed is not None and (method := self._on_reseed()) is not None:
@@ -149,12 +152,17 @@ class Tracker:
         self.require_free()
         self.follow()
 
-    def follow(self, strict: bool = True) -> None:
-        """Catch up with the live model's structure. If `strict`, raise unless the averages fit."""
+    def follow(self, strict: bool = True, edits: bool = True) -> None:
+        """Catch up with the live model's structure, and with any `edits` of an averaged model.
+
+        All that reads or changes the rows calls this first. If `strict`, they must fit the model.
+        """
         if self._block is None:
             self.inventory.reshard()
             if self.lost is not None or not self.inventory.is_current():
                 self._reconcile()
+        if edits and (keep := self.keep_edits()) is not None:
+            keep(False)
         if strict and self.lost is not None:
             raise RuntimeError(
                 f"The model is not the one that ModelAverage was built on: {self.lost}. "
@@ -164,7 +172,7 @@ class Tracker:
 
     def _reconcile(self, anew: bool = False) -> None:
         reshard(self.model.modules())
-        with _writing():
+        with outside_autograd():
             inventory = Inventory(self.model, self.options.folded)
             if not self.generation:
                 check_names(self.options, self.model, inventory.tensors)
@@ -188,7 +196,7 @@ class Tracker:
         self.stored = [each for each in self.tensors if each.rows is not None]
         self._views: dict[int, list[Tensor]] = {}
         self._masked = [at for at, t in enumerate(self.stored) if t.mask() is not None]
-        with _writing():
+        with outside_autograd():
             self._stack = Stack(self.stored, self.count)
             self._device = next((t.device for t in self.stored), torch.device("cpu"))
             if self.options.capturable:
@@ -211,7 +219,8 @@ class Tracker:
         due, bad = self._clock.is_due(options), None
         with torch.no_grad():
             if due:
-                self.follow()
+                self.follow(edits=False)
+                mirrors = Mirrors() if (keep := self.keep_edits()) is None else keep(True)
                 live = self.inventory.read(self.stored)
                 if self._stack.frozen:
                     self._widen(self._stack.thawed(live))
@@ -220,7 +229,7 @@ class Tracker:
                     bad = on_any_rank(not_finite(checked, self._device), self.inventory)
             tick = self._clock.tick(options, overflow, bad)
             if due:
-                self._stack.blend(live, tick)
+                self._stack.blend(live, tick, mirrors)
         self._captured |= capturing
         if self._watch is not None:
             self._rewatch()
@@ -258,10 +267,15 @@ class Tracker:
             found[at] = self.value(self.stored[at], index, cast=False)
         return found
 
+    def mirrorable(self) -> list[Tracked]:
+        """The tensors for which an update can blend a mirror beside each row."""
+        large = (self.stored[at] for at in self._stack.large if at not in self._masked)
+        return [each for each in large if each.policy == "average"]
+
     def overwrite(self, changes: Mapping[Tracked, Tensor], index: int | None = None) -> None:
         """Set some tensors' rows, or just their row `index`."""
         restack = False
-        with _writing():
+        with outside_autograd():
             for tracked, new in changes.items():
                 old = tracked.rows
                 shape = new.shape[1:] if index is None else new.shape

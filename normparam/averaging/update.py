@@ -19,6 +19,8 @@ from normparam.averaging.tracked import Inventory, Live, Tracked
 from normparam.linalg.matrix import autocast_off, working_dtype
 from normparam.weights.blending import is_blendable
 
+Mirrors = dict[Tracked, list[tuple[int, Tensor]]]
+"""Flat tensors that are blended as a large tensor's row is, each with that row's index."""
 _SMALL = 2**14  # tensors up to this size are packed, since a call costs more than their arithmetic
 _PIECE = 2**23  # the most entries that a temporary holds
 _BATCH = 2**20  # temporaries are blended once they hold this many, while they are still in cache
@@ -94,7 +96,7 @@ def lerp_stochastically(
     return exact.to(row.dtype)
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def flat(tensor: Tensor) -> Tensor:
     """A dense tensor in the order of its memory."""
     return tensor.as_strided((tensor.numel(),), (1,))
 
@@ -102,7 +104,8 @@ def _flat(tensor: Tensor) -> Tensor:
 class _Pair(NamedTuple):
     """A run of entries in every row, and the live values for it. All are flat."""
 
-    rows: Sequence[Tensor]
+    rows: Sequence[tuple[int, Tensor]]
+    """Each with the index of its schedule."""
     value: Tensor
 
 
@@ -123,7 +126,7 @@ class Stack:
         self.frozen: list[int] = []
         """Weights that are stored once for several schedules, for as long as they do not move."""
         self._packs: list[_Pack] = []
-        self._large: dict[int, Sequence[Tensor]] = {}
+        self.large: dict[int, list[tuple[int, Tensor]]] = {}
         groups: dict[object, list[int]] = {}
         for at, tracked in enumerate(tensors):
             rows = tracked.rows
@@ -132,7 +135,7 @@ class Stack:
             if tracked.policy == "average" and len(rows) < count:
                 self.frozen.append(at)
             elif rows[0].numel() > _SMALL:
-                self._large[at] = self._lay_out([at]).unbind()
+                self.large[at] = list(enumerate(self._lay_out([at])))
             else:
                 kind = tracked.policy, tracked.guarded, len(rows), rows.dtype, rows.device
                 groups.setdefault((*kind, tracked.dtype, tracked.device), []).append(at)
@@ -142,7 +145,7 @@ class Stack:
             dtype = working_dtype(data.dtype) if self._blends(members[0]) else data.dtype
             scratch = torch.empty_like(data[0], dtype=dtype)
             slots = [part[0] for part in self._parts(scratch[None], members)]
-            self._packs.append(_Pack(members, _Pair(data.unbind(), scratch), slots))
+            self._packs.append(_Pack(members, _Pair(list(enumerate(data)), scratch), slots))
         self._slots = {at: s for p in self._packs for at, s in zip(p.members, p.slots, strict=True)}
 
     def _blends(self, at: int) -> bool:
@@ -178,7 +181,7 @@ class Stack:
                 self._slots[at].mul_(factor.to(self._slots[at].device))
             else:
                 factors.setdefault(factor.device, []).append(factor)
-        rest = [at for at in (*self._large, *self.frozen) if at not in live.factors]
+        rest = [at for at in (*self.large, *self.frozen) if at not in live.factors]
         checked += [self._in_order(at, live) for at in rest if self.tensors[at].guarded]
         return checked + [torch.cat(group) for group in factors.values()]
 
@@ -187,7 +190,7 @@ class Stack:
         tensor, tracked = live.tensors[at].data, self.tensors[at]
         if tensor.stride() != tracked.strides:
             tensor = tensor.new_empty_strided(tracked.shape, tracked.strides).copy_(tensor)
-        return _flat(tensor)
+        return flat(tensor)
 
     def thawed(self, live: Live) -> list[bool]:
         """For each frozen weight, whether it has changed after all. Waits for the device."""
@@ -198,21 +201,22 @@ class Stack:
             found.append(not torch.equal(rows[0], value.to(rows)))
         return found
 
-    def blend(self, live: Live, tick: Tick) -> None:
+    def blend(self, live: Live, tick: Tick, mirrors: Mirrors) -> None:
         """Move each row towards the staged live values by its share, unless the tick is blocked."""
         batch = _Batch(tick)
         for pack in self._packs:
             (batch.blend if self._blends(pack.members[0]) else batch.copy)(pack.pair)
-        for at, rows in self._large.items():
+        for at, own in self.large.items():
+            rows, like = own + mirrors.get(self.tensors[at], []), own[0][1]
             value, factor = self._in_order(at, live), live.factors.get(at)
             if not self._blends(at):
-                batch.copy(_Pair(rows, (value if factor is None else value * factor).to(rows[0])))
-            elif factor is None and (value.dtype, value.device) == (rows[0].dtype, rows[0].device):
+                batch.copy(_Pair(rows, (value if factor is None else value * factor).to(like)))
+            elif factor is None and (value.dtype, value.device) == (like.dtype, like.device):
                 batch.blend(_Pair(rows, value), len(value) * (self._count > 1))
             else:
                 for start in range(0, len(value), _PIECE):
                     span = slice(start, start + _PIECE)
-                    batch.convert(_Pair([row[span] for row in rows], value[span]), factor)
+                    batch.convert(_Pair([(i, row[span]) for i, row in rows], value[span]), factor)
         batch.flush()
 
 
@@ -221,7 +225,7 @@ class _Batch:
 
     def __init__(self, tick: Tick) -> None:
         self._tick, self._size = tick, 0
-        self._pairs: dict[object, list[_Pair]] = {}
+        self._pairs: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
         self._copies: tuple[list[Tensor], list[Tensor]] = [], []
         self._allowed = functools.cache(lambda device: tick.blocked.to(device) == 0)  # type: ignore[union-attr]
 
@@ -232,12 +236,12 @@ class _Batch:
             torch.where(self._allowed(row.device), value, row, out=row)
 
     def copy(self, pair: _Pair) -> None:
-        for row in pair.rows:
+        for _, row in pair.rows:
             self._store(row, pair.value)
 
     def convert(self, pair: _Pair, factor: Tensor | None) -> None:
         """`blend` a value that must first be scaled, widened or moved."""
-        row, value = pair.rows[0], pair.value
+        row, value = pair.rows[0][1], pair.value
         dtype = working_dtype(row.dtype)
         if factor is None:
             new = torch.empty_like(row, dtype=dtype)
@@ -249,16 +253,18 @@ class _Batch:
         self.blend(_Pair(pair.rows, new), len(new))
 
     def blend(self, pair: _Pair, size: int = 0) -> None:
-        self._pairs.setdefault((pair.rows[0].dtype, pair.rows[0].device), []).append(pair)
+        for index, row in pair.rows:
+            rows, values = self._pairs.setdefault((index, row.dtype, row.device), ([], []))
+            rows.append(row)
+            values.append(pair.value)
         self._size += size
         if self._size >= _BATCH:
             self.flush()
 
     def flush(self) -> None:
         copy_all(*self._copies)
-        for pairs in self._pairs.values():
-            for index, share in enumerate(self._tick.shares):
-                self._lerp([pair.rows[index] for pair in pairs], [p.value for p in pairs], share)
+        for (index, *_), (rows, values) in self._pairs.items():
+            self._lerp(rows, values, self._tick.shares[index])
         self._pairs, self._copies, self._size = {}, ([], []), 0
 
     def _lerp(self, rows: list[Tensor], values: list[Tensor], share: Any) -> None:

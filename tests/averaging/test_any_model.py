@@ -236,6 +236,19 @@ def test_a_layer_that_merges_its_weights_in_eval_mode(include, training):
         torch.testing.assert_close(output, base + 0.5 * X.sum(1, True))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_merging_and_unmerging_a_held_average_is_no_edit(frozen):
+    model = Merging()
+    nn.init.normal_(model.delta, std=0.1)
+    model.weight.requires_grad_(not frozen)
+    average = ModelAverage(model, 0.5, 0)
+    average.update_average()
+    held, before = average.averaged_model, copy.deepcopy(average.state_dict())
+    for training in (True, False):
+        held.train(training)
+        assert_same(average.state_dict(), before)
+
+
 @pytest.mark.parametrize("hold", [False, True])
 def test_pruning_that_is_made_permanent(hold):
     model = plain_mlp()
@@ -273,7 +286,7 @@ def test_quantization_aware_training():
 
     average, resumed = ModelAverage(prepared(), 0.0, 0), ModelAverage(prepared(), 0.0, 0)
     held = average.averaged_model
-    train(average, 3, after=average.update_average)
+    train(average, 3, after=lambda: (held(X), average.update_average()))
     resumed.load_state_dict(average.state_dict())
     assert_same([held(X), resumed.averaged_model(X)], [average.module.eval()(X)] * 2)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import sys
 import traceback
 import weakref
@@ -127,16 +126,15 @@ def test_earlier_references_stay_current_even_to_a_part():
     torch.testing.assert_close(whole(X.double()).float(), trained().averaged_model(X))
 
 
-def test_an_unused_averaged_model_is_let_go_and_writing_to_one_does_no_harm():
-    average = trained()
-    before = snapshot(average)
-    average.averaged_model[0].weight.zero_()
-    assert_same(snapshot(average), before)
-    ref = weakref.ref(average.averaged_model)
-    with pytest.warns(UserWarning, match=r"written to.*editing\(\)"):
-        train(average, 2, after=average.update_average)
-    gc.collect()
-    assert ref() is None
+@pytest.mark.parametrize("width", [24, 200])
+def test_an_unused_averaged_model_is_let_go_with_its_memory(width):
+    average = trained(mlp(width))
+    model = weakref.ref(average.averaged_model)
+    memory = weakref.ref(model()[2].weight.untyped_storage())
+    train(average, 2, after=average.update_average)
+    assert model() is None
+    train(average, 1, after=average.update_average)
+    assert memory() is None
 
 
 def test_a_model_first_read_in_inference_mode_is_still_refreshed():

@@ -6,7 +6,7 @@ import math
 import kinds
 import pytest
 import torch
-from oracles import assert_same, batch, link, loss_of, mlp, plain_mlp, sigma, snapshot, train
+from oracles import assert_same, batch, link, mlp, plain_mlp, sigma, snapshot, train
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 from torch_ema import ExponentialMovingAverage
@@ -179,28 +179,6 @@ def test_editing_keeps_precision_and_is_all_or_nothing():
         with pytest.raises(error):
             edit(value)
     assert_same(snapshot(average), expected)
-
-
-def own_step(model):
-    loss_of(model.requires_grad_(), 0).backward()
-    torch.optim.Adam(model.parameters(), fused=True).step()
-
-
-MISUSES = {
-    "load": lambda model: model.load_state_dict(model.state_dict()),
-    "load a part": lambda model: model[0].load_state_dict(plain_mlp(seed=4)[0].state_dict()),
-    "train": own_step,
-    "data": lambda model: model[2].weight.data.normal_(),
-    "statistics": lambda model: model.train()(X),
-}
-
-
-@pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
-def test_changing_an_averaged_model_outside_editing_is_told(misuse):
-    average = trained(mlp().append(nn.BatchNorm1d(3)))
-    with pytest.warns(UserWarning, match=r"load_average.*editing\(\)") as caught:
-        misuse(average.averaged_model), average.update_average(), average.update_average()
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("updates", [0, 2])
