@@ -282,7 +282,7 @@ class ModelAverage(Notified):
     copy_s2t, copy_t2s = restart, copy_to_model
 
     def get_extra_state(self) -> Tensor:
-        return saving.encode_clock(self._tracker.clock, self._tracker.count)
+        return saving.encode_clock(self._tracker.clock, self._tracker.options)
 
     def set_extra_state(self, state: Any) -> None:
         """The clock is loaded along with the stack."""

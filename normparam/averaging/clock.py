@@ -22,10 +22,17 @@ class Clock(NamedTuple):
     skipped: int = 0
     started: int = 0
     """Until this is 1, reading an average gives the live model."""
+    underway: int = 0
+    """1 for an average that was loaded after it had begun: `start_iteration` is behind it."""
+
+    def imported(self, count: int, options: Options) -> Clock:
+        """For another averager's `count`, which includes a `start_iteration` only if it can."""
+        underway = options.start_iteration is None or count <= options.wait
+        return Clock(count, count, 0, self.skipped, 1, int(underway))
 
     def delay(self, options: Options) -> int:
         """The updates that come before the schedules' first."""
-        return max(options.wait, self.origin)
+        return self.origin if self.underway else max(options.wait, self.origin)
 
     def kept(self, options: Options, until: int) -> list[float]:
         """Each schedule's product of betas since the last blend: any `every`, one half-life."""
@@ -119,19 +126,21 @@ class DeviceClock:
     """The same in tensors that are changed in place, so that a CUDA graph counts on replay."""
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self.started = False
-        self._counts = torch.zeros(4, dtype=torch.float64, device=device)
+        self.started, self._underway = False, 0
+        self._counts = torch.zeros(5, dtype=torch.float64, device=device)
         self._kept = torch.ones(count, dtype=torch.float64, device=device)
 
     def is_free_to_read(self) -> bool:
         return False
 
     def read(self) -> Clock:
-        return Clock._make([*map(int, self._counts.tolist()), int(self.started)])
+        return Clock._make(
+            [*map(int, self._counts.tolist()[:4]), int(self.started), self._underway]
+        )
 
     def write(self, clock: Clock, options: Options) -> None:
-        self.started = bool(clock.started)
-        self._counts.copy_(self._counts.new_tensor(clock[:4]))
+        self.started, self._underway = bool(clock.started), clock.underway
+        self._counts.copy_(self._counts.new_tensor([*clock[:4], clock.delay(options)]))
         self._kept.copy_(self._kept.new_tensor(clock.kept(options, clock.updates)))
 
     def is_due(self, options: Options) -> bool:
@@ -139,9 +148,9 @@ class DeviceClock:
 
     def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> Tick:
         self.started = True
-        updates, blended, origin, skipped = self._counts.unbind()
+        updates, blended, _, skipped, delay = self._counts.unbind()
         count = updates + 1
-        n = count - origin.clamp_min(options.wait)
+        n = count - delay
         copying = n < 1
         betas = torch.stack([on_device(each, n.clamp_min(1)) for each in options.schedules])
         kept = (self._kept * betas).masked_fill_(copying, 0)

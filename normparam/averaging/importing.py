@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from normparam._checks import check_count
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam._torch.wrappers import is_sharded, local, sharded_like, unwrap
-from normparam.averaging.clock import Clock
 from normparam.averaging.schedules import Constant
 from normparam.averaging.swapping import scratch_model
 from normparam.averaging.tracked import Inventory, Tracked
@@ -127,16 +125,6 @@ def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Tracked, Tensor
     return changes
 
 
-def warn_if_overwritten(count: int, start_iteration: int) -> None:
-    if count < start_iteration:
-        warnings.warn(
-            f"The loaded average has had {count} updates, but start_iteration is "
-            f"{start_iteration}, so the next update will overwrite it with the "
-            "live model. Pass start_iteration=0 to go on averaging.",
-            stacklevel=2,
-        )
-
-
 @autocast_off()
 def load_average(
     tracker: Tracker, state: Mapping[str, Any], index: int | None, num_updates: int | None
@@ -157,10 +145,10 @@ def load_average(
                 "The state does not say how many updates the average has had, and a schedule's "
                 "first ones would all but replace it. Pass num_updates=."
             )
-        count = clock.delay(options)
+        delay = clock.delay(options)
+        clock = clock._replace(updates=delay, blended=delay, origin=delay, underway=1)
     if count is not None:
-        warn_if_overwritten(count, options.wait)
-        clock = Clock(count, count, 0, clock.skipped)
+        clock = clock.imported(count, options)
     if index is not None:
         tracker.start()
     else:

@@ -30,8 +30,12 @@ class KeyPath:
         return self
 
 
-def encode_clock(clock: Clock, count: int) -> Tensor:
-    return torch.tensor([native.VERSION, count, *clock[1:]], device="cpu")
+def encode_clock(clock: Clock, options: Options) -> Tensor:
+    """Once averaging has begun, that is stored, so that no `start_iteration` can undo it."""
+    if clock.updates > (delay := clock.delay(options)):
+        clock = clock._replace(origin=delay, underway=1)
+    fields = [*clock[1:4], clock.started + clock.underway]
+    return torch.tensor([native.VERSION, len(options.schedules), *fields], device="cpu")
 
 
 def _apart(rows: Any) -> Tensor:
@@ -49,7 +53,7 @@ def own_state(tracker: Tracker) -> dict[str, Tensor]:
     return {
         COUNTER: torch.tensor(clock.updates, device="cpu"),
         **{f"{STACK}.{t.name}": t.placed(_apart(t.rows), stacked=True) for t in tracker.stored},
-        EXTRA_STATE_KEY: encode_clock(clock, tracker.count),
+        EXTRA_STATE_KEY: encode_clock(clock, tracker.options),
     }
 
 
@@ -116,14 +120,15 @@ def _translate(tracker: Tracker, load: Load) -> None:
     live = _take(state, prefix + live_prefix) if live_prefix else {}
     count = int(state.pop(prefix + counter))
     state.pop(f"{prefix}initted", None)
-    if count and counter != COUNTER:
-        importing.warn_if_overwritten(count, tracker.options.wait)
+    clock = Clock(count, count, started=1)
+    if count and counter != COUNTER:  # imaginaire's `start_iteration` is ours
+        clock = clock.imported(count, tracker.options)
     state.update(
         {f"{prefix}module.{k}": v for k, v in (live or tracker.model.state_dict()).items()}
     )
     state.update({f"{prefix}{STACK}.{name}": value[None] for name, value in average.items()})
     state[prefix + COUNTER] = torch.tensor(count)
-    state[prefix + EXTRA_STATE_KEY] = encode_clock(Clock(count, count, started=1), tracker.count)
+    state[prefix + EXTRA_STATE_KEY] = encode_clock(clock, tracker.options)
 
 
 def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -168,8 +173,8 @@ def load_own(tracker: Tracker, load: Load) -> None:
             fix = "Give ModelAverage as many schedules as it was saved with."
             errors = [f"The checkpoint has {int(rest[1])} averages, not {count}. {fix}"]
     if updates is not None:
-        fields = (int(updates), 0, 0, 1) if rest is None else map(int, rest[2:].tolist())
-        clock = Clock(int(updates), *fields)
+        *counts, stage = (int(updates), 0, 0, 1) if rest is None else map(int, rest[2:].tolist())
+        clock = Clock._make([int(updates), *counts, int(stage > 0), int(stage > 1)])
     load.errors.extend(errors[:1])
     if not errors:
         tracker.resume(changes, clock)

@@ -124,7 +124,7 @@ class Tracker:
         if len(options.schedules) != self.count:
             raise ValueError(f"There are {self.count} averages. Give beta one value for each.")
         clock, self.options = self.clock, options
-        self._set_clock(clock)
+        self._set_clock(clock._replace(underway=0) if "start_iteration" in settings else clock)
         self._recapture("A setting of the ModelAverage has changed")
         if model is not None:
             self.model = model

@@ -95,8 +95,48 @@ def test_load_average_into_one_schedule_with_its_count():
     average.update_average()
     expected = [live, (3 * state["0.bias"] + live) / 4]
     torch.testing.assert_close([model[0].bias for model in average.averaged_models], expected)
-    with pytest.warns(UserWarning, match="will overwrite"):
-        ModelAverage(plain_mlp(), 0.9).load_average(state, num_updates=3)
+
+
+def swa_of(count):
+    theirs = torch.optim.swa_utils.AveragedModel(plain_mlp(seed=1))
+    theirs.n_averaged.fill_(count)
+    return theirs.state_dict()
+
+
+def ours_of(count):
+    average = ModelAverage(plain_mlp(seed=1), [0.5, 0.5], 2)
+    for _ in range(count + 2):
+        average.update_average()
+    return {**average.state_dict(), **nn.ModuleDict({"module": plain_mlp()}).state_dict()}
+
+
+LOADS = {
+    "torch's": lambda average, count: average.load_state_dict(swa_of(count)),
+    "torch's, alone": lambda average, count: average.load_average(swa_of(count)),
+    "counted": lambda a, count: a.load_average(plain_mlp(seed=1).state_dict(), num_updates=count),
+    "ours": lambda average, count: average.load_state_dict(ours_of(count)),
+}
+
+
+@pytest.mark.parametrize("load", LOADS.values(), ids=LOADS)
+@pytest.mark.parametrize("count", [20, 999, 1001])
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_loaded_average_is_blended_on_whatever_start_iteration_is(load, count, capturable):
+    def make():
+        return ModelAverage(plain_mlp(), [0.999, schedules.equal()], capturable=capturable)
+
+    average, resumed = make(), make()
+    load(average, count)
+    average.update_average()
+    resumed.load_state_dict(average.state_dict())
+    old, live = plain_mlp(seed=1)[0].bias, plain_mlp()[0].bias
+    for each in (resumed, copy.deepcopy(average)):
+        each.update_average(), each.update_average()
+        expected = [torch.lerp(live, old, kept) for kept in (0.999**3, count / (count + 3))]
+        torch.testing.assert_close([model[0].bias for model in each.averaged_models], expected)
+    average.start_iteration = 2000  # which is asked for, and so is done
+    average.update_average()
+    torch.testing.assert_close(average.averaged_model[0].bias, live)
 
 
 @pytest.mark.parametrize(

@@ -302,12 +302,11 @@ def test_model_average_takes_over_from_other_averagers(library):
     torch.testing.assert_close(average(x), expected)
 
 
-def test_an_average_that_the_next_update_would_overwrite_warns():
+def test_an_average_of_raw_weights_loads_from_torchs():
     other = torch.optim.swa_utils.AveragedModel(mlp())
     other.update_parameters(mlp(seed=1))
     average = ModelAverage(mlp(seed=2), remove_wn_wrapper=False)
-    with pytest.warns(UserWarning, match="start_iteration=0"):
-        average.load_state_dict(other.state_dict())
+    average.load_state_dict(other.state_dict())
     torch.testing.assert_close(average.averaged_model(batch(0)[0]), mlp(seed=1)(batch(0)[0]))
 
 
