@@ -7,7 +7,6 @@ import contextlib
 import inspect
 import itertools
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -82,15 +81,17 @@ def _with_progress(batches: Iterable[Any], total: int | None) -> Iterator[Any]:
         yield from tqdm(batches, label, total)
 
 
-def _own_statistics(layer: nn.Module) -> bool:
-    """Whether a layer that is not one of torch's batch norms seems to keep a mean and variance."""
-    names = " ".join(name for name, buffer in buffers_of(layer).items() if buffer is not None)
-    return "mean" in names and "var" in names and "Frozen" not in type(layer).__name__
+def _own_statistics(layer: nn.Module) -> list[Tensor]:
+    """The buffers that may be a mean and a variance."""
+    found = {name: b for name, b in buffers_of(layer).items() if b is not None}
+    means, variances = ([b for k, b in found.items() if word in k] for word in ("mean", "var"))
+    return means + variances if means and variances else []
 
 
 def _may_normalize(layer: nn.Module) -> bool:
     floats = [b for b in buffers_of(layer).values() if b is not None and b.is_floating_point()]
-    return not is_batch_norm(layer) and sum(buffer.ndim == 1 for buffer in floats) >= 2
+    has_vectors = sum(buffer.ndim == 1 for buffer in floats) >= 2
+    return not is_batch_norm(layer) and (has_vectors or bool(_own_statistics(layer)))
 
 
 class _Calls(TorchFunctionMode):
@@ -115,6 +116,27 @@ class _Calls(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _probe(model: nn.Module, batch: Any, forward: Forward, calls: _Calls) -> None:
+    """Let `calls` see which layers normalize. Raise if another's statistics move in train mode."""
+    forward(model, batch)
+    unseen = {
+        path: (layer, [buffer.clone() for buffer in _own_statistics(layer)])
+        for path, layer in layers_of(model)
+        if _own_statistics(layer) and not is_batch_norm(layer) and layer not in calls.seen
+    }
+    if unseen:
+        with in_mode([layer for layer, _ in unseen.values()], True):
+            forward(model, batch)
+        calls.counts.clear()
+    for path, (layer, before) in unseen.items():
+        if layer not in calls.seen and not all(map(torch.equal, before, _own_statistics(layer))):
+            raise ValueError(
+                f"{path or 'The model'} ({type(layer).__name__}) keeps statistics in a way of its "
+                "own, which cannot be recalibrated. Run its own routine inside `with "
+                "average.editing() as model:`, and there torch's update_bn for any batch norms."
+            )
+
+
 def _measure(
     models: Sequence[nn.Module], batches: Iterable[Any], forward: Forward | None
 ) -> list[dict[str, Tensor]]:
@@ -131,8 +153,8 @@ def _measure(
         for batch in batches:
             batch = map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, batch)
             if not seen:
-                for model in models if others else ():  # to see which of them normalize
-                    (forward or _call)(model, batch)
+                for model in models if others else ():
+                    _probe(model, batch, forward or _call, calls)
                 undo.enter_context(in_mode([*norms, *calls.seen], True))
                 for norm in norms:
                     undo.callback(setattr, norm, "momentum", norm.momentum)
@@ -155,25 +177,12 @@ def _measure(
     ]
 
 
-def _tell_missed(model: nn.Module, measured: Iterable[str]) -> None:
-    paths = {name.rpartition(".")[0] for name in measured}
-    for path, layer in layers_of(model):
-        if path not in paths and _own_statistics(layer):
-            return warnings.warn(
-                f"{path or 'The model'} ({type(layer).__name__}) keeps statistics in a way of its "
-                "own, and was not recalibrated. Run its own routine inside `with "
-                "average.editing() as model:`.",
-                stacklevel=4,
-            )
-    return None
-
-
 def recalibrate(
     tracker: Tracker, source: Any, count: int | None, forward: Forward | None, progress: bool
 ) -> None:
     """Measure each average's statistics, and only then write them into the stack."""
     if not any(is_batch_norm(m) or _may_normalize(m) for m in tracker.model.modules()):
-        return _tell_missed(tracker.model, ())
+        return
     batches, total = batches_from(source, count)
     batches = _with_progress(batches, total) if progress else batches
     indices = list(range(tracker.count))
@@ -198,4 +207,3 @@ def recalibrate(
         tracker.follow()
         tracker.start()
         tracker.overwrite(changes)
-    return _tell_missed(tracker.model, found[0])

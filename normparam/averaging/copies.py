@@ -323,7 +323,7 @@ class Copies:
             for copy, found in [(copy, copy.take_edits(self._tracker)) for copy in self._copies]:
                 try:
                     copy.keep(self._tracker, found)
-                except ValueError as error:
+                except (ValueError, RuntimeError) as error:
                     refusal = error
                     self._copies.remove(copy)
         self._copies = list(filter(None, self._copies))

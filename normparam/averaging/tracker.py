@@ -110,22 +110,21 @@ class Tracker:
         """Until the first update, give `method` the name of each tensor that a load replaces."""
         self._on_reseed = weakref.WeakMethod(method)
 
-    def _recapture(self, cause: str) -> None:
+    def _require_uncaptured(self, change: str) -> None:
         if self._captured:
-            self._captured = False
-            warnings.warn(
-                f"{cause}, which the captured update does not see. Capture the step again.",
-                stacklevel=2,
+            raise RuntimeError(
+                f"A CUDA graph has captured this update, and would not see {change}. Load this "
+                "average's state_dict() into a new ModelAverage, and capture the step again."
             )
 
     def change(self, model: nn.Module | None = None, **settings: Any) -> None:
         """Follow another model object, or take new settings from the next update on."""
+        self._require_uncaptured("a new setting")
         options = self.options._replace(**settings).checked(self.model)
         if len(options.schedules) != self.count:
             raise ValueError(f"There are {self.count} averages. Give beta one value for each.")
         clock, self.options = self.clock, options
         self._set_clock(clock._replace(underway=0) if "start_iteration" in settings else clock)
-        self._recapture("A setting of the ModelAverage has changed")
         if model is not None:
             self.model = model
             self._reconcile()
@@ -177,12 +176,14 @@ class Tracker:
             if not self.generation:
                 check_names(self.options, self.model, inventory.tensors)
             heirs, lost = match([] if anew else self.tensors, inventory)
+            if self._captured and not anew:
+                lost = "its tensors have changed since a CUDA graph captured the update"
             if lost is not None and self.started:
                 self.lost = lost
                 return
             added = give_rows(heirs, self.model, inventory, self.options)
         self.inventory, self.tensors, self.lost = inventory, inventory.tensors, None
-        self.generation += 1
+        self.generation, self._captured = self.generation + 1, False
         self._restack()
         self._rewatch()
         if added and self.started and not anew:
@@ -202,7 +203,6 @@ class Tracker:
             if self.options.capturable:
                 clock, self._clock = self._clock.read(), DeviceClock(self.count, self._device)
                 self._clock.write(clock, self.options)
-        self._recapture("The model's tensors have changed")
 
     @autocast_off()
     def update(self, overflow: Tensor | None = None) -> bool:
@@ -274,19 +274,21 @@ class Tracker:
 
     def overwrite(self, changes: Mapping[Tracked, Tensor], index: int | None = None) -> None:
         """Set some tensors' rows, or just their row `index`."""
-        restack = False
+        resized = {}
+        for tracked, new in changes.items():
+            count, *shape = new.shape if index is None else (self.count, *new.shape)
+            if (wanted := (max(count, len(tracked.rows)), *shape)) != tracked.rows.shape:
+                self._require_uncaptured(f"new memory for {tracked.name}")
+                resized[tracked] = wanted
         with outside_autograd():
+            for tracked, wanted in resized.items():
+                old, tracked.rows = tracked.rows, tracked.rows.new_empty(wanted)
+                tracked.resize(tracked.rows.shape[1:])
+                if index is not None:
+                    tracked.rows.copy_(old)
             for tracked, new in changes.items():
-                old = tracked.rows
-                shape = new.shape[1:] if index is None else new.shape
-                count = max(len(old), len(new) if index is None else self.count)
-                if (count, *shape) != old.shape:
-                    tracked.rows, restack = old.new_empty(count, *shape), True
-                    tracked.resize(shape)
-                    if index is not None:
-                        tracked.rows.copy_(old)
                 tracked.rows[... if index is None else index].copy_(new)
-        if restack:
+        if resized:
             self._restack()
 
     def start(self) -> None:

@@ -466,12 +466,28 @@ def test_recalibrating_a_layer_that_calls_batch_norm_itself():
         torch.testing.assert_close(model.spread, features.var(1).mean(0))
 
 
-def test_statistics_that_cannot_be_recalibrated_are_told():
-    model = nn.Sequential(nn.Linear(10, 3))
-    model[0].register_buffer("stored_mean", torch.zeros(3))
-    model[0].register_buffer("stored_var", torch.ones(3))
-    with pytest.warns(UserWarning, match=r"0 \(Linear\) keeps statistics.*editing"):
-        trained(model).recalibrate_batch_norm(BATCHES, progress=False)
+class Standardizing(nn.Module):
+    def __init__(self, momentum):
+        super().__init__()
+        self.momentum = momentum
+        self.register_buffer("stored_mean", torch.zeros(1, 10))
+        self.register_buffer("stored_var", torch.ones(1, 10))
+
+    def forward(self, x):
+        if self.training:
+            self.stored_mean.lerp_(x.mean(0), self.momentum)
+        return (x - self.stored_mean) / self.stored_var
+
+
+def test_statistics_that_cannot_be_recalibrated_are_refused_and_constants_are_not():
+    moving, constant = (trained(nn.Sequential(Standardizing(m), Normed())) for m in (0.1, 0.0))
+    before = snapshot(moving)
+    with pytest.raises(ValueError, match=r"0 \(Standardizing\) keeps statistics.*editing"):
+        moving.recalibrate_batch_norm(BATCHES, progress=False)
+    assert_same(snapshot(moving), before)
+    constant.recalibrate_batch_norm(BATCHES, progress=False)
+    model = constant.averaged_model[1]
+    torch.testing.assert_close(model.norm.running_mean, model.fc(torch.cat(BATCHES)).mean(0))
 
 
 @pytest.mark.parametrize("wrap", [WRAPS["old weight norm"], WRAPS["hook"]])

@@ -185,8 +185,12 @@ def test_a_captured_step_averages_on_replay(start, every, dtype):
     with pytest.warns(RuntimeWarning, match="0.bias is not finite"):
         assert average.num_updates_skipped > 0
     assert_same(average.state_dict()["averages.2.weight"], before["averages.2.weight"])
-    with pytest.warns(UserWarning, match="Capture the step again"):
+    with pytest.raises(RuntimeError, match="capture the step again"):
         average.every = 5
+    assert average.every == every
+    average.double()
+    with pytest.raises(RuntimeError, match="changed since a CUDA graph"):
+        average.update_average()
 
 
 def test_a_captured_update_without_capturable_is_told():
