@@ -2,38 +2,65 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-import warnings
-import weakref
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from normparam._torch.wrappers import whole
 from normparam.averaging.schedules import PowerFunction
 from normparam.averaging.tracker import Tracker
+from normparam.averaging.update import on_any_rank
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.disk.files import safetensors_library
 from normparam.checkpoints.disk.snapshots import (
     METADATA,
-    Snapshot,
     digest_of,
     file_name,
     read_header,
 )
 
 _NAME = re.compile(r"snapshot-(\d+)-(\d+)\.safetensors")
-_runs: weakref.WeakKeyDictionary[Tracker, dict[object, str]] = weakref.WeakKeyDictionary()
 
 
-def _latest_before(folder: Path, step: int, index: int) -> Snapshot | None:
-    matches = (_NAME.fullmatch(name) for name in os.listdir(folder))
-    steps = [int(m[1]) for m in matches if m and int(m[2]) == index and int(m[1]) < step]
-    return read_header(folder / file_name(max(steps), index)) if steps else None
+def _files_in(folder: Path) -> dict[tuple[int, int], Path]:
+    """By step and index."""
+    matches = (_NAME.fullmatch(path.name) for path in folder.glob("snapshot-*"))
+    return {(int(match[1]), int(match[2])): folder / match[0] for match in matches if match}
+
+
+def _is_repeat(path: Path, header: dict[str, Any]) -> bool:
+    with contextlib.suppress(ValueError):  # there is no such file, or it is damaged
+        found = read_header(path)
+        return (found.digest, found.gammas) == (header["digest"], header["gammas"])
+    return False
+
+
+def _make_room(tracker: Tracker, path: Path, header: dict[str, Any], writes: bool) -> None:
+    """Deal with the snapshots that are not this run's, and lose none of them.
+
+    Those of a resumed run's lost steps are moved aside. Any others are refused, on every rank.
+    """
+    folder, resumed = path.parent, tracker.snapshot_steps.get(None)
+    own = tracker.snapshot_steps.get(folder.resolve(), resumed or 0)
+    others = [other for (step, _), other in sorted(_files_in(folder).items()) if step > own]
+    others = others if writes and not _is_repeat(path, header) else []
+    if on_any_rank(torch.tensor(float(bool(others) and resumed is None)), tracker.inventory):
+        raise FileExistsError(
+            f"{folder} holds snapshots that this run did not write. Give each run its own folder, "
+            "or load the average's state first to resume one. Under DDP, save on one rank."
+        )
+    if others:
+        aside = Path(tempfile.mkdtemp(prefix=f"abandoned-after-{own}-", dir=folder))
+        for other in others:
+            other.rename(aside / other.name)
 
 
 def write_snapshots(tracker: Tracker, folder: str | os.PathLike[str]) -> list[Path]:
@@ -58,50 +85,23 @@ def write_snapshots(tracker: Tracker, folder: str | os.PathLike[str]) -> list[Pa
         "aliases": {alias: each.name for each in chosen for alias in each.names[1:]},
         "exact": [each.name for each in chosen if each.policy != "average"],
     }
+    writes = not tracker.inventory.sharded or dist.get_rank() == 0
     paths = [folder / file_name(step, index) for index in gammas]
     for index, path in zip(map(int, gammas), paths, strict=True):
         parts = {t.name: t.placed(tracker.value(t, index, cast=False)) for t in chosen}
         tensors = {
             name: whole(part).to("cpu", copy=True).contiguous() for name, part in parts.items()
         }
-        if tracker.inventory.sharded and dist.get_rank() != 0:
-            continue
-        folder.mkdir(parents=True, exist_ok=True)
-        digest, before = digest_of(tensors), _latest_before(folder, step, index)
-        run = _run_of(tracker, folder, before, digest)
-        header.update(index=index, digest=digest, run=run)
-        header["previous"] = [before.step, before.digest] if before and before.run == run else None
-        _warn_if_replacing(path, digest)
-        with atomically(path) as scratch:
-            library.torch.save_file(tensors, scratch, {METADATA: json.dumps(header)})
+        header.update(index=index, digest=digest_of(tensors))
+        if path is paths[0]:
+            _make_room(tracker, path, header, writes)
+        if writes:
+            earlier = [at for at, own in _files_in(folder) if own == index and at < step]
+            before = read_header(folder / file_name(max(earlier), index)) if earlier else None
+            run = before.run if before else header.get("run", header["digest"])
+            header.update(run=run, previous=before and [before.step, before.digest])
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomically(path) as scratch:
+                library.torch.save_file(tensors, scratch, {METADATA: json.dumps(header)})
+        tracker.snapshot_steps[folder.resolve()] = step
     return paths
-
-
-def _run_of(tracker: Tracker, folder: Path, before: Snapshot | None, digest: str) -> str:
-    """The tracker's run in this folder. Only a resumed one goes on with the folder's."""
-    runs, key = _runs.setdefault(tracker, {}), (folder.resolve(), tracker.clock.origin)
-    if tracker.is_resumed and before is not None:
-        runs[key] = before.run
-    if key not in runs:
-        runs[key] = digest
-        others = [name for name in sorted(os.listdir(folder)) if _NAME.fullmatch(name)]
-        if others and not tracker.is_resumed and read_header(folder / others[0]).run != digest:
-            warnings.warn(
-                f"{folder} holds snapshots of another run, such as {others[0]}. The two cannot be "
-                "mixed: give each run its own folder.",
-                stacklevel=4,
-            )
-    return runs[key]
-
-
-def _warn_if_replacing(path: Path, digest: str) -> None:
-    try:
-        differs = path.exists() and read_header(path).digest != digest
-    except ValueError:
-        return  # a damaged file is no loss
-    if differs:
-        warnings.warn(
-            f"{path} is being replaced by different weights. That is expected after resuming from "
-            "an earlier checkpoint; otherwise give each run its own folder.",
-            stacklevel=3,
-        )

@@ -6,6 +6,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,7 +59,8 @@ class Tracker:
         self.attributes: list[Attributes] = [{} for _ in options.schedules]
         self.generation = 0
         """Goes up whenever the live model's tensors change in name, shape, dtype or device."""
-        self.is_resumed = False
+        self.snapshot_steps: dict[Path | None, int] = {}
+        """Up to which step a folder's snapshots are this run's; under None, where it resumed."""
         self.lost: str | None = None
         """Why the averages do not fit the live model, if they do not."""
         self._block: str | None = None
@@ -303,7 +305,8 @@ class Tracker:
         """Go on from stored averages."""
         self.overwrite(changes, index)
         self._set_clock(clock)
-        self.is_resumed = True
+        step = clock.blended - clock.delay(self.options)
+        self.snapshot_steps = {None: max(step, 0)} if clock.started else {}
 
     def keep_attributes(self, index: int, attributes: Attributes) -> None:
         self.attributes[index].update(attributes)
@@ -326,7 +329,7 @@ class Tracker:
             self.overwrite({tracked: initial_values.first_value(tracked)[None]})
         now, self.attributes = self.clock, [{} for _ in self.attributes]
         self._set_clock(now._replace(blended=now.updates, origin=now.updates))
-        self.is_resumed = False
+        self.snapshot_steps = {}
 
     def adopt_policies(self, policies: Mapping[str, Any], unguarded: set[str]) -> None:
         """Take over a pickle's, which were chosen by the values that the tensors had at first."""

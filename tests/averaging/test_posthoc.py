@@ -1,3 +1,4 @@
+import copy
 import shutil
 import weakref
 
@@ -90,15 +91,52 @@ def test_missing_snapshots_can_be_allowed(tmp_path):
         posthoc.reconstruct(tmp_path / "few", 0.07, step=14)
 
 
-def test_repeating_a_run_is_silent_and_diverging_from_it_is_caught(tmp_path):
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.safetensors")}
+
+
+@pytest.mark.parametrize("steps", [(5, 10), (3,), (25,)])
+def test_a_script_that_is_started_again_is_refused_unless_it_repeats_itself(tmp_path, steps):
     record(tmp_path)
-    record(tmp_path, steps=(5, 10))
-    posthoc.reconstruct(tmp_path, 0.07)
-    average = record(tmp_path, steps=(5,))
+    before = contents(tmp_path)
+    average = record(tmp_path, steps=(5, 10))
     train(average, 5, start=50, after=average.update_average)
-    with pytest.warns(UserWarning, match="being replaced"):
-        posthoc.save_snapshot(average, tmp_path)
-    with pytest.raises(ValueError, match=r"015-1\.safetensors does not follow"):
+    restarted = copy.deepcopy(average)
+    restarted.restart()
+    train(restarted, 5, after=restarted.update_average)
+    for use in (
+        lambda: record(tmp_path, seed=1, steps=steps),
+        lambda: posthoc.save_snapshot(average, tmp_path),
+        lambda: posthoc.save_snapshot(restarted, tmp_path),
+    ):
+        with pytest.raises(FileExistsError, match="its own folder"):
+            use()
+    assert contents(tmp_path) == before
+
+
+def test_a_resumed_run_moves_its_lost_steps_aside(tmp_path):
+    record(folder := tmp_path / "run")
+    before, average = contents(folder), record(tmp_path / "same", steps=(5, 10))
+    resumed = copy.deepcopy(average)
+    for each, place in ((average, tmp_path / "same"), (resumed, folder)):
+        train(each, 5, start=50, after=each.update_average)
+        posthoc.save_snapshot(each, place)
+    assert_same(posthoc.reconstruct(folder, 0.07), posthoc.reconstruct(tmp_path / "same", 0.07))
+    (aside,) = folder.glob("abandoned-after-10-*")
+    assert len(contents(aside)) == 4
+    assert before == contents(aside) | {
+        p: v for p, v in before.items() if p.name < "snapshot-000000015"
+    }
+
+
+def test_a_snapshot_from_before_a_resume_that_is_put_back_is_caught(tmp_path):
+    record(tmp_path)
+    resumed = copy.deepcopy(record(tmp_path, steps=(5, 10)))
+    train(resumed, 5, start=50, after=resumed.update_average)
+    posthoc.save_snapshot(resumed, tmp_path)
+    for path in tmp_path.glob("*/*020-*"):
+        shutil.move(path, tmp_path)
+    with pytest.raises(ValueError, match=r"020-1\.safetensors does not follow"):
         posthoc.reconstruct(tmp_path, 0.07)
 
 
@@ -116,12 +154,3 @@ def test_a_failed_write_leaves_no_file(tmp_path, monkeypatch):
 def test_other_schedules_are_refused(tmp_path):
     with pytest.raises(ValueError, match="power_function"):
         posthoc.save_snapshot(ModelAverage(plain_mlp(), 0.9), tmp_path)
-
-
-def test_a_second_run_in_a_used_folder_is_told_and_not_mixed_in(tmp_path):
-    record(tmp_path, steps=(5, 10))
-    with pytest.warns(UserWarning, match="another run") as caught:
-        record(tmp_path, seed=1, steps=(15, 20))
-    assert len(caught) == 1
-    with pytest.raises(ValueError, match="another run"):
-        posthoc.reconstruct(tmp_path, 0.07)
