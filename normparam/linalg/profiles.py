@@ -36,13 +36,18 @@ def _overlaps(first: Tensor, second: Tensor) -> Tensor:
     return overlaps
 
 
-def best_mix(profiles: Sequence[Profile], target: Profile) -> list[float]:
-    """The shares of `profiles`, summing to 1, that come nearest to `target` in least squares."""
+def best_mix(profiles: Sequence[Profile], target: Profile) -> tuple[list[float], float]:
+    """The shares of `profiles`, summing to 1, that come nearest to `target` in least squares.
+
+    Also the distance that is left, as a share of the target's length.
+    """
     held = torch.tensor(profiles, dtype=torch.float64, device="cpu")
-    gram, wanted = _overlaps(held, held), _overlaps(held, held.new_tensor([target]))[:, 0]
+    goal = held.new_tensor([target])
+    gram, wanted = _overlaps(held, held), _overlaps(held, goal)[:, 0]
     # Early profiles are narrow and tall. Scaled alike, only true redundancy is left to cut off.
     scale = gram.diagonal().rsqrt()
     inverse = torch.linalg.pinv(gram * scale * scale[:, None], rtol=1e-12, hermitian=True)
     mix = scale * (inverse @ (scale * wanted))
-    shares: list[float] = (mix / mix.sum()).tolist()
-    return shares
+    mix /= mix.sum()
+    squared = 1 + (mix @ gram @ mix - 2 * mix @ wanted) / _overlaps(goal, goal)
+    return mix.tolist(), float(squared.clamp_min(0).sqrt())

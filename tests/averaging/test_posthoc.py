@@ -154,3 +154,30 @@ def test_a_failed_write_leaves_no_file(tmp_path, monkeypatch):
 def test_other_schedules_are_refused(tmp_path):
     with pytest.raises(ValueError, match="power_function"):
         posthoc.save_snapshot(ModelAverage(plain_mlp(), 0.9), tmp_path)
+
+
+def test_a_width_that_the_snapshots_cannot_give_is_refused_with_the_error_of_the_fit(tmp_path):
+    record(tmp_path, steps=(10, 20))
+    t = (torch.arange(20_000, dtype=torch.float64) + 0.5) / 1000
+
+    def profile(end, width):
+        return torch.where(t < end, (t / end) ** schedules.power_function(width).gamma, 0)
+
+    basis = torch.stack([profile(end, width) for end in (10, 20) for width in (0.05, 0.1)], 1)
+    wanted = profile(20, 0.01)
+    fitted = basis @ torch.linalg.lstsq(basis, wanted).solution
+    error = (fitted * wanted.sum() / fitted.sum() - wanted).norm() / wanted.norm()
+    with pytest.raises(ValueError, match=rf"error of {error:.0%}.*widths from 0.03\d* to 0.14"):
+        posthoc.reconstruct(tmp_path, 0.01)
+
+
+def test_a_variance_that_has_fallen_is_not_overshot(tmp_path):
+    model = torch.nn.BatchNorm1d(1)
+    average = ModelAverage(model, WIDTHS, 0)
+    for step in range(1, 101):
+        model.running_var.fill_(1e4 if step < 50 else 1)
+        average.update_average()
+        if step % 50 == 0:
+            posthoc.save_snapshot(average, tmp_path)
+    for width in (0.04, 0.06):  # one has a negative share for the wider average
+        assert 0.9 < posthoc.reconstruct(tmp_path, width)["running_var"] < 10
