@@ -21,7 +21,7 @@ from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.update import Mirrors, flat
 from normparam.averaging.writing import write
 from normparam.weights.computed import computed_in
-from normparam.weights.copying import independent_copy, warn_if_pretrained
+from normparam.weights.copying import independent_copy
 from normparam.weights.naming import layers_of
 
 
@@ -291,8 +291,6 @@ class Copies:
                     self.refresh()
                 break
         else:
-            if tracker.options.folded:
-                warn_if_pretrained(tracker.model, 'Save averaged_state_dict(layout="live").')
             model, copy = fresh_copy(tracker, index)
             with outside_autograd():
                 copy.note(tracker)

@@ -16,7 +16,7 @@ from normparam.checkpoints.mean import first_difference, shapes_of, shares
 from normparam.linalg.matrix import autocast_off, working_dtype
 from normparam.weights.blending import is_blendable, pruned_mean, role_of
 from normparam.weights.computed import Pruned, computed_in, refresh_all
-from normparam.weights.copying import independent_copy, warn_if_pretrained
+from normparam.weights.copying import independent_copy
 from normparam.weights.naming import join, layers_of
 
 
@@ -71,7 +71,6 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
             )
             break
     result = independent_copy(members[0], plain=True).eval()
-    warn_if_pretrained(members[0], "Average their folders with `normparam average`.")
     pruned = {
         join(path, name): each
         for path, layer in layers_of(result)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from normparam._torch.fused import copy_all
 from normparam._torch.modules import buffers_of
-from normparam._torch.wrappers import is_sharded, local, whole
+from normparam._torch.wrappers import is_sharded, local
 from normparam._undo import Undo
 from normparam.averaging.attributes import caches_of
 from normparam.averaging.tracked import Tracked, reshard
-from normparam.linalg.matrix import autocast_off, on_host
+from normparam.linalg.matrix import autocast_off
 from normparam.spectral.norm import Norm
-from normparam.weights.computed import Computed, refit_all, refresh_all
+from normparam.weights.computed import refit_all, refresh_all
 from normparam.weights.copying import attributes_of
 
 Fit = Literal["afresh", "step", "none"]
@@ -25,12 +25,6 @@ _FIX = (
     "averaged_model, swapped() and the plain layout, for normparam.fold(model), give the exact "
     "average. To average the raw weights, pass remove_wn_wrapper=False."
 )
-
-
-def _applies(computed: Computed, value: Tensor) -> bool:
-    got, wanted = on_host(whole(computed.read())), on_host(whole(value))
-    tolerance = max(1e-5, 2 * torch.finfo(value.dtype).eps)
-    return bool((got - wanted).norm() <= tolerance * wanted.norm() or not wanted.isfinite().all())
 
 
 @autocast_off()
@@ -73,7 +67,7 @@ def write(
     refresh_all(layers)
     torch.clear_autocast_cache()  # which holds casts of the old weights
     for name, each, value in computed if fit == "afresh" else ():
-        if _applies(each, value):
+        if each.applies(value):
             continue
         cause = "its parametrization or a tie cannot produce that weight."
         if not retarget and any(isinstance(m, Norm) and not m.tracks for m in each.steps()):

@@ -19,7 +19,7 @@ from normparam.linalg.tight import gain_found, proved_norm
 from normparam.spectral.base import Parametrization
 from normparam.spectral.geometry import geometry_of
 from normparam.spectral.layer import has_stock_conv_forward
-from normparam.weights.copying import independent_copy, warn_if_pretrained
+from normparam.weights.copying import independent_copy
 from normparam.weights.naming import join, layers_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -149,7 +149,6 @@ def certify(model: M, example_input: Tensor | tuple[Any, ...]) -> M:
             "The model has no spectral norm, so it has no targets. Pass it before folding, or call "
             "apply_spectral_norm on it first."
         )
-    warn_if_pretrained(model, "Keep the copy itself, with torch.save.")
     twins, seen = dict(layers_of(plain)), _geometries(plain, example_input)
     for found in layers:
         twin, label = twins[found.path], join(found.path, found.name)

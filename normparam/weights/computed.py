@@ -25,7 +25,7 @@ from normparam._torch.wrappers import local, sharded_like, whole
 from normparam._undo import Undo
 from normparam.linalg import restating
 from normparam.linalg.exact import singular_pair
-from normparam.linalg.matrix import autocast_off
+from normparam.linalg.matrix import autocast_off, on_host
 from normparam.weights.members import Constant, Passthrough, evaluate, ours_in
 
 
@@ -85,6 +85,12 @@ class Computed:
         """The same, detached."""
         with torch.no_grad(), autocast_off():
             return self.compute()
+
+    def applies(self, value: Tensor) -> bool:
+        """Whether the layer applies `value`, but for rounding. Waits for the device."""
+        got, wanted = on_host(whole(self.read())), on_host(whole(value))
+        allowed = max(1e-5, 2 * torch.finfo(value.dtype).eps) * wanted.norm()
+        return bool((got - wanted).norm() <= allowed or not allowed.isfinite())
 
     def unwritable(self) -> str | None:
         """Why `write` cannot work, if it cannot."""

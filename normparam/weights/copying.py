@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import types
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -28,6 +27,7 @@ from normparam._torch.wrappers import is_fsdp, unwrap
 from normparam.weights.computed import Computed, computed_in, inputs_in, refresh_all
 from normparam.weights.members import OwnMember, evaluate
 from normparam.weights.naming import join, layers_of
+from normparam.weights.pretrained import keep_savable
 from normparam.weights.translating import Translator
 from normparam.weights.walk import ATOMS, CODE
 
@@ -197,24 +197,9 @@ def independent_copy(model: M, plain: bool = False, others: bool = True) -> M:
         for twin in result.modules():
             if not lists_of(twin):
                 rnn.restore_weight_list(twin)
+    if plain and others:
+        keep_savable(model, result)
     return result
-
-
-def warn_if_pretrained(model: nn.Module, fix: str) -> None:
-    """Tell that a plain copy of `model` lacks keys that its own `from_pretrained` may want."""
-    for path, owner in layers_of(model):
-        if hasattr(type(owner), "from_pretrained") and hasattr(type(owner), "save_pretrained"):
-            for inner, layer in layers_of(owner):
-                for name, each in computed_in(layer).items():
-                    if not all(isinstance(step, OwnMember) for step in each.steps()):
-                        return warnings.warn(
-                            f"{join(join(path, inner), name)} has a parametrization or a hook that "
-                            f"is not ours, which a plain copy lacks. If {type(owner).__name__} "
-                            f"adds it itself, from_pretrained cannot open that copy. {fix}",
-                            stacklevel=3,
-                        )
-            return None
-    return None
 
 
 def fold(model: M, *, others: bool = True) -> M:
@@ -223,6 +208,9 @@ def fold(model: M, *, others: bool = True) -> M:
     Every parametrization is folded into its weight (ours, torch's, your own), and so are torch's
     `spectral_norm` and `weight_norm` hooks and imaginaire's scaling hook. DataParallel, DDP and
     compile wrappers are dropped. The result exports and unpickles without normparam.
+
+    A pretrained model that had others' parametrizations gets a `save_pretrained` of ours, which
+    writes the keys that its architecture expects. Its pickle then needs normparam.
 
     Args:
         model: it is not changed.
@@ -233,7 +221,4 @@ def fold(model: M, *, others: bool = True) -> M:
     >>> fold(spectral_norm(nn.Linear(4, 2)))
     Linear(in_features=4, out_features=2, bias=True)
     """
-    result = independent_copy(model, plain=True, others=others)
-    if others:
-        warn_if_pretrained(model, "Pass others=False.")
-    return result
+    return independent_copy(model, plain=True, others=others)

@@ -7,7 +7,7 @@ import torch
 from commanding import run
 from oracles import plain_mlp, train
 
-from normparam import ModelAverage, schedules
+from normparam import ModelAverage, fold, schedules
 
 diffusers = pytest.importorskip("diffusers", reason="run make test-peers")
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -113,3 +113,12 @@ def test_the_manuals_recipe_matches_its_ema_model():
     ours = ModelAverage(model, schedules.ramp(0.6), 1)
     train(model, 20, after=lambda: (theirs.step(model.parameters()), ours.update_average()))
     torch.testing.assert_close(list(ours.averaged_model.parameters()), theirs.shadow_params)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_fold_of_an_architecture_with_weight_norm_hooks_reopens(tmp_path):
+    sizes = {"encoder_hidden_size": 4, "decoder_channels": 4, "decoder_input_channels": 2}
+    model = diffusers.AutoencoderOobleck(**sizes, downsampling_ratios=[2], channel_multiples=[1])
+    fold(model).save_pretrained(tmp_path)
+    reopened, sound = diffusers.AutoencoderOobleck.from_pretrained(tmp_path), torch.randn(1, 2, 16)
+    torch.testing.assert_close(reopened(sound).sample, model(sound).sample)

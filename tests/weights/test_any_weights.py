@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm as TorchHook
 
-from normparam import ModelAverage, apply_spectral_norm, audit, fold, norms, soup
+from normparam import ModelAverage, apply_spectral_norm, audit, certify, fold, norms, soup
 from normparam.checkpoints import fold_state_dict, layouts, restating
 
 X = batch(0)[0]
@@ -142,9 +142,58 @@ def test_a_pretrained_models_own_weight_norm_can_stay(tmp_path):
     fold(model, others=False).save_pretrained(tmp_path)
     reopened = transformers.Wav2Vec2Model.from_pretrained(tmp_path)
     torch.testing.assert_close(reopened(sound)[0], model(sound)[0], atol=1e-4, rtol=0)
-    for make in (fold, lambda m: soup([m]), lambda m: ModelAverage(m).averaged_model):
-        with pytest.warns(UserWarning, match=r"pos_conv_embed\.conv\.weight.*from_pretrained"):
-            make(model)
+
+
+def averaged(model):
+    average = ModelAverage(model, 0.5, 0)
+    held = average.averaged_model
+    for parameter in model.parameters():
+        parameter.data.add_(0.05 * torch.randn_like(parameter))
+    average.update_average()
+    return held
+
+
+PLAIN_COPIES = {
+    "fold": fold,
+    "twice": lambda model: fold(fold(model)),
+    "copied": lambda model: copy.deepcopy(fold(model)),
+    "pickled": lambda model: pickle.loads(pickle.dumps(fold(model))),
+    "inside another": lambda model: fold(nn.Sequential(model))[0],
+    "soup": lambda model: soup([model, wav2vec2()]),
+    "averaged": averaged,
+    "certified": lambda model: certify(model, torch.randn(1, 40)),
+}
+
+
+@pytest.mark.parametrize("make", PLAIN_COPIES.values(), ids=PLAIN_COPIES)
+@pytest.mark.parametrize("given", [False, True])
+def test_every_plain_copy_of_a_pretrained_model_reopens(make, given, tmp_path):
+    model, sound = wav2vec2(), torch.randn(1, 40)
+    parametrizations.spectral_norm(model.feature_projection.projection)  # not the architecture's
+    plain, state = make(model.eval()), torch.get_rng_state()
+    plain.save_pretrained(tmp_path, state_dict=plain.state_dict() if given else None)
+    assert_same(torch.get_rng_state(), state)
+    reopened, report = transformers.Wav2Vec2Model.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(report.values())
+    torch.testing.assert_close(reopened(sound)[0], plain(sound)[0])
+    assert "encoder.pos_conv_embed.conv.weight" in plain.state_dict()
+
+
+class Published(nn.Sequential):
+    def save_pretrained(self, folder):
+        return list(self.state_dict())
+
+
+def test_a_plain_copy_of_an_architecture_that_cannot_be_built_is_not_saved(tmp_path):
+    plain = fold(Published(parametrizations.weight_norm(nn.Linear(2, 2))))
+    with pytest.raises(ValueError, match=r"0\.weight has been folded.*others=False"):
+        plain.save_pretrained(tmp_path)
+    assert fold(Published(normed(nn.Linear(2, 2)))).save_pretrained(tmp_path) == [
+        "0.weight",
+        "0.bias",
+    ]
 
 
 @pytest.mark.parametrize("wrap", sorted(set(WRAPS) - {"ours"}))
