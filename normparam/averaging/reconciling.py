@@ -74,17 +74,17 @@ def _policy_of(options: Options, model: nn.Module, tracked: Tracked) -> Any:
     return "copy" if policy == "average" and not has_mean else policy
 
 
-def stack_layers(layers: Sequence[tuple[Tracked, dict[str, Tensor]]]) -> dict[str, Tensor]:
-    """The tensors of like layers, by attribute, each with a leading axis for the layer.
+def stack_layers(like: Tracked, layers: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Several sets of one layer's tensors, by attribute, each with a leading axis for the set.
 
-    `stack_module_state` is given the layers themselves, made plain and holding just those tensors.
+    `stack_module_state` is given the layer itself, made plain and holding just those tensors.
     One layer at a time, a model is never copied whole.
     """
     twins = []
-    for tracked, tensors in layers:
+    for tensors in layers:
         weights = {name: nn.Parameter(tensor, False) for name, tensor in tensors.items()}
-        tables = (weights, {}) if tracked.is_parameter else ({}, tensors)
-        twins.append(bare_copy(layers[0][0].layer, base_class(layers[0][0].layer), *tables))
+        tables = (weights, {}) if like.is_parameter else ({}, tensors)
+        twins.append(bare_copy(like.layer, base_class(like.layer), *tables))
     parameters, buffers = torch.func.stack_module_state(twins)
     return {name: tensor.detach() for name, tensor in {**parameters, **buffers}.items()}
 
@@ -129,7 +129,7 @@ def _fill(chosen: Sequence[Tracked], options: Options, inventory: Inventory) -> 
             if tracked.policy == "average":
                 value = value.nan_to_num(0.0, 0.0, 0.0)  # or it could never be blended away
             values[tracked.attribute] = value
-        stacked = stack_layers([(group[0], values)] * count)
+        stacked = stack_layers(group[0], [values] * count)
         for tracked in group:
             tracked.rows = stacked[tracked.attribute]
 

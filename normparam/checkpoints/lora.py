@@ -50,11 +50,6 @@ class Pair(NamedTuple):
         return (up.mT, down.mT) if self.transposed else (up, down)
 
 
-def is_down(key: str) -> bool:
-    """Whether `key` names the first factor of an adapter."""
-    return "lora" in key and bool(_DOWN.fullmatch(key))
-
-
 def _is_transposed(match: re.Match[str], up: Tensor, down: Tensor) -> bool:
     """A factor that is no layer's weight may be stored either way. The rank is the short side."""
     if match["rest"] or match["mark"] not in ("lora_A", "lora_a") or not up.ndim == down.ndim == 2:

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils import prune
 from versions import needs_torchscript
 
-from normparam import ModelAverage, fold
+from normparam import ModelAverage, fold, soup
 
 X = batch(99)[0]
 
@@ -234,6 +234,14 @@ def test_a_layer_that_merges_its_weights_in_eval_mode(include, training):
     model.train(training)
     for output in (held(X), average.averaged_model(X), average.ensemble(X)[0]):
         torch.testing.assert_close(output, base + 0.5 * X.sum(1, True))
+
+
+def test_a_soup_of_layers_that_merge_in_eval_mode():
+    models = [Merging(), Merging()]
+    nn.init.normal_(models[0].delta)
+    torch.testing.assert_close(soup(models)(X), (models[0](X) + models[1](X)) / 2)
+    with pytest.raises(ValueError, match="merged"):
+        soup([models[0], models[1].eval()])
 
 
 @pytest.mark.parametrize("frozen", [False, True])

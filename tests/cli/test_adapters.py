@@ -243,12 +243,30 @@ def test_a_config_that_does_not_fit(change, message):
     assert message in refused("average", "a", "b", "-o", "out")
 
 
-def test_a_soup_of_adapters_or_of_quantized_weights_is_told():
-    models = [peft.get_peft_model(base(), peft.LoraConfig(target_modules="q")) for _ in "ab"]
-    soup(models)
-    models[1].base_model.model.q.lora_A.default.weight.data.neg_()
-    with pytest.warns(UserWarning, match="one factor of an adapter"):
+def lora_models(**second):
+    def make(**options):
+        config = peft.LoraConfig(target_modules="q", init_lora_weights=False, **options)
+        return peft.get_peft_model(base(), config)
+
+    return [make(), make(**second)]
+
+
+def test_a_soup_of_adapters_is_exact_or_refused():
+    models = lora_models()
+    layers = [model.base_model.model.q for model in models]
+    x = torch.randn(3, layers[0].in_features)
+    layers[1].lora_A.default.weight.data.normal_()
+    torch.testing.assert_close(soup(models).base_model.model.q(x), sum(q(x) for q in layers) / 2)
+    layers[1].lora_B.default.weight.data.normal_()
+    with pytest.raises(ValueError, match=r"factor of an adapter.*normparam average"):
         soup(models)
+    with pytest.raises(ValueError, match="scaling"):
+        soup(lora_models(lora_alpha=3))
+    with pytest.raises(ValueError, match="DoRA"):
+        soup(lora_models(use_dora=True)[1:] * 2)
+
+
+def test_a_soup_of_quantized_weights_is_refused():
     models = [nn.Linear(2, 2) for _ in "ab"]
     for code, model in enumerate(models):
         model.register_buffer("qweight", torch.full((2, 2), code, dtype=torch.int8))

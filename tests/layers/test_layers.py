@@ -99,8 +99,9 @@ def test_dtypes(case, dtype):
 
 def test_a_sketch_is_never_blended():
     first, second = CountSketch(40, 9), CountSketch(40, 9)
-    with pytest.warns(UserWarning, match="cannot be blended"):
-        assert_same(snapshot(soup([first, second])), snapshot(first))
+    with pytest.raises(ValueError, match="has no mean"):
+        soup([first, second])
+    assert_same(snapshot(soup([first, first])), snapshot(first))
     average = ModelAverage(first, 0.5, 0)
     first.load_state_dict(second.state_dict())
     average.update_average()

@@ -237,8 +237,18 @@ def test_a_soup_does_not_blend_any_other_mask():
     layers = [nn.Linear(2, 2) for _ in range(2)]
     for layer, mask in zip(layers, torch.eye(2), strict=True):
         layer.register_buffer("head_mask", mask)
-    with pytest.warns(UserWarning, match="differ in head_mask"):
-        assert soup(layers).head_mask.tolist() == [1, 0]
+    with pytest.raises(ValueError, match="differ in head_mask"):
+        soup(layers)
+
+
+def test_a_soup_refuses_other_indices_and_keeps_the_first_count():
+    layers = [nn.BatchNorm1d(2) for _ in range(2)]
+    layers[0](torch.randn(3, 2))
+    assert soup(layers).num_batches_tracked == 1
+    for layer, order in zip(layers, ([0, 1], [1, 0]), strict=True):
+        layer.register_buffer("order", torch.tensor(order))
+    with pytest.raises(ValueError, match="differ in order"):
+        soup(layers)
 
 
 @pytest.mark.parametrize(("folded", "layout"), [(True, "live"), (False, "live"), (False, "plain")])
