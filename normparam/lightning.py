@@ -23,6 +23,7 @@ except ImportError as error:
 from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
+from normparam.averaging.choosing import same_random_numbers
 from normparam.averaging.options import Beta
 from normparam.checkpoints.containers import under
 
@@ -145,7 +146,7 @@ class ModelAverageCallback(Callback):
         log, progress = module.log, copy.deepcopy(loop.batch_progress.state_dict())
         restarting = loop.restarting
         with contextlib.ExitStack() as undo:
-            undo.enter_context(callbacks.same_random_numbers(module.device))
+            undo.enter_context(same_random_numbers([module.device]))
             # rich's bar redraws in a thread, which looks itself up.
             bars = [each for each in trainer.callbacks if isinstance(each, ProgressBar)]
             undo.enter_context(shadowed(trainer, "callbacks", bars))

@@ -24,6 +24,7 @@ from normparam._torch.wrappers import unwrap
 from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage, tracker_of
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
+from normparam.averaging.choosing import same_random_numbers
 from normparam.averaging.options import Beta
 from normparam.averaging.swapping import copy_to_model
 from normparam.checkpoints.containers import TRAINER_FILE
@@ -207,7 +208,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         if isinstance(trainer.eval_dataset if data is None else data, dict):
             return run(*args, **kwargs)  # which calls this again for each
         with (
-            callbacks.same_random_numbers(trainer.args.device),
+            same_random_numbers([trainer.args.device]),
             shadowed(trainer, "log", lambda *_, **__: None),
             shadowed(trainer.callback_handler, "call_event", lambda *_, **__: trainer.control),
         ):

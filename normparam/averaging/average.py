@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -15,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from normparam._torch.hooks import after_load
 from normparam._torch.modules import EXTRA_STATE_KEY, Load, Notified
 from normparam._torch.runtime import is_capturing, uncompiled
-from normparam.averaging import batch_norm, editing, ensemble, importing, saving, swapping
+from normparam.averaging import batch_norm, choosing, editing, ensemble, importing, saving, swapping
 from normparam.averaging.copies import Copies
 from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
@@ -200,6 +201,26 @@ class ModelAverage(Notified):
             )
         self._attached[optimizer] = after_step.after_each_step(optimizer, self._update)
         return self._attached[optimizer]
+
+    def choose(
+        self,
+        score: choosing.Score,
+        *,
+        lower_is_better: bool = True,
+        snapshots: str | os.PathLike[str] | None = None,
+    ) -> choosing.Comparison:
+        """Score the live model and every average. Returns the `.scores`, `.best` and that `.model`.
+
+        Each is a plain copy in eval mode, scored without gradients and from the same random state.
+        A NaN never wins, and the first of equal scores does. The run is left as it was.
+
+        Args:
+            score: a function from a model to one number, such as its held-out loss.
+            lower_is_better: False for an accuracy.
+            snapshots: a folder of `posthoc.save_snapshot`, to score the widths that it can give.
+        """
+        with self._swap.paused():
+            return choosing.choose(self._tracker, score, lower_is_better, snapshots)
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
         """Every average's output, stacked along a new first axis."""

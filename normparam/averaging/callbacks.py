@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,19 +33,6 @@ def check_choices(save: object, evaluate: object) -> Evaluate:
     if isinstance(evaluate, str) and evaluate != "both":
         raise not_allowed("evaluate_average", evaluate, 'True, False or "both"')
     return "both" if evaluate == "both" else bool(evaluate)
-
-
-@contextlib.contextmanager
-def same_random_numbers(device: torch.device) -> Iterator[None]:
-    """The block leaves every global generator as it was. A DataLoader alone draws from torch's."""
-    states = random.getstate(), numpy.random.get_state()
-    others = [device] * (device.type != "cpu")
-    try:
-        with torch.random.fork_rng(others, device_type=device.type):
-            yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
 
 
 @contextlib.contextmanager

@@ -64,11 +64,14 @@ def _blend(mean: Tensor, value: Tensor, share: float) -> bool:
 class RunningMean:
     """Sums in at least float32. A tensor that never differs comes out exactly.
 
-    Integer and boolean tensors, and those named `exact`, keep the first value added.
+    Integer and boolean tensors, and those named `exact`, keep the first value added. A sum is
+    kept in the tensor of its name in `memory`, if that fits.
     """
 
-    def __init__(self, exact: Collection[str] = ()) -> None:
-        self.exact = exact
+    def __init__(
+        self, exact: Collection[str] = (), memory: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self.exact, self._memory = exact, memory or {}
         self.total = 0.0
         self.mean: dict[str, Tensor] = {}
 
@@ -81,8 +84,10 @@ class RunningMean:
             blended = is_blendable(value) and name not in self.exact
             if first:
                 dtype = working_dtype(value.dtype) if blended else value.dtype
-                layout = torch.contiguous_format
-                self.mean[name] = value.detach().to(dtype, copy=True, memory_format=layout)
+                own, form = self._memory.get(name), (dtype, value.device, value.shape, True)
+                if own is None or (own.dtype, own.device, own.shape, own.is_contiguous()) != form:
+                    own = value.new_empty(value.shape, dtype=dtype)
+                self.mean[name] = own.copy_(value.detach())
                 continue
             fits = name in self.mean and self.mean[name].shape == value.shape
             if (

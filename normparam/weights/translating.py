@@ -22,6 +22,7 @@ from normparam.weights.walk import (
     TRAINERS,
     cell_contents,
     globals_of,
+    is_generator,
     is_weak,
     referent,
     slots_of,
@@ -58,6 +59,8 @@ class Translator:
             return value if twin is None else weak(twin)
         if isinstance(value, ATOMS):
             return value
+        if is_generator(value):
+            return copy.deepcopy(value)
         if isinstance(value, TRAINERS):
             return None
         if isinstance(value, Tensor):

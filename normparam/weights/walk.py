@@ -8,6 +8,7 @@ import enum
 import functools
 import itertools
 import logging
+import random
 import types
 import weakref
 from collections.abc import Container, Iterable, Iterator
@@ -53,6 +54,12 @@ def referent(reference: Any) -> Any:
     with contextlib.suppress(ReferenceError):
         return reference() if type(reference) is weakref.ref else reference.__repr__.__self__
     return None
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is torch's, Python's or NumPy's source of random numbers."""
+    kind = type(value)
+    return kind in (torch.Generator, random.Random) or kind.__module__.startswith("numpy.random")
 
 
 def is_weak(value: object) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -47,9 +47,10 @@ def mix_for(folder: Path, width: float, step: int | None, allow_missing: bool) -
     return mix
 
 
-def mean_of(mix: Mix) -> dict[str, Tensor]:
+def mean_of(mix: Mix, into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """It is summed in the memory of `into`, where that has the right dtype and is on the host."""
     last, _ = max(mix, key=lambda each: (each[0].step, each[1]))
-    mean, variances = RunningMean(last.exact), {}
+    mean, variances = RunningMean(last.exact, into), {}
     # Largest first, so that the running total stays positive.
     for snapshot, share in sorted(mix, key=lambda each: each[1])[::-1]:
         tensors = read_tensors(snapshot)

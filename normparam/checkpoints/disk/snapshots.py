@@ -72,6 +72,11 @@ def read_header(path: Path) -> Snapshot:
     return Snapshot(path, **fields)
 
 
+def read_shapes(snapshot: Snapshot) -> dict[str, list[int]]:
+    with safetensors_library().safe_open(snapshot.path, "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
 def read_tensors(snapshot: Snapshot) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = safetensors_library().torch.load_file(snapshot.path)
     if digest_of(tensors) != snapshot.digest:
