@@ -2,10 +2,12 @@
 
 import copy
 import importlib
+import io
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
@@ -92,6 +94,16 @@ def train(model, steps, optimizer=None, start=0, after=None):
 
 def snapshot(model):
     return copy.deepcopy(model.state_dict())
+
+
+def through_torch(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def through_safetensors(state):
+    return safetensors.torch.load(safetensors.torch.save(state))
 
 
 def assert_same(first, second):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -252,6 +253,13 @@ class ModelAverage(Notified):
             layout: "plain" loads into `averaged_model`'s class, and "live" into the training class.
         """
         return saving.averaged_state(self._tracker, self._index(index), layout)
+
+    def without_model(self) -> saving.WithoutModel:
+        """An object whose `state_dict` and `load_state_dict` leave the live model out.
+
+        Of a frozen weight that equals its average, only a checksum is saved: load the model first.
+        """
+        return saving.WithoutModel(self._tracker, functools.partial(refresh, self))
 
     def load_average(
         self,

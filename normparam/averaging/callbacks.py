@@ -13,10 +13,9 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam import migrate
 from normparam._checks import not_allowed
-from normparam._torch.modules import Load
-from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
+from normparam._torch.wrappers import local
 from normparam.averaging import saving, swapping
-from normparam.averaging.average import ModelAverage, open_swap_of, refresh, tracker_of
+from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
 from normparam.averaging.tracked import reshard
 from normparam.checkpoints.native import SETTINGS_KEY
 from normparam.weights.computed import computed_in
@@ -86,20 +85,10 @@ class CallbackCore:
         if self.average is None or self.average.module is not model:
             self.average = ModelAverage(model, **self.arguments)
         if self.loaded:
-            tracker = tracker_of(self.average)
-            state = _placed(self.loaded, saving.own_state(tracker))
-            load = Load(state, "", [], [], [], lambda: None)
-            saving.load_own(tracker, load)
-            self.loaded = {}
-            faults = [f"It lacks {key}." for key in load.missing]
-            faults += [f"It has an extra {key}." for key in load.unexpected]
-            if faults := load.errors or faults:
-                self.average = None
-                raise RuntimeError(
-                    f"The checkpoint's average does not fit. {faults[0]} Give the callback the "
-                    "arguments that it was saved with."
-                )
-            refresh(self.average)
+            loaded, average = self.loaded, self.average
+            self.loaded, self.average = {}, None  # if it does not fit
+            average.without_model().load_state_dict(loaded)
+            self.average = average
         tracker_of(self.average).inventory.reshard()  # an evaluation leaves FSDP2's root gathered
         return self.average
 
@@ -165,7 +154,7 @@ class CallbackCore:
         """The averages and their clock. Every rank must ask, even if it has not `wanted` them."""
         if self.loaded or self.average is None:
             return dict(self.loaded)
-        return _gathered(saving.own_state(tracker_of(self.average)), wanted)
+        return saving.gathered(saving.own_state(tracker_of(self.average)), wanted)
 
     def live_state(self, wanted: bool) -> dict[str, Tensor]:
         """Likewise, all of the live model that `saving` an average overwrites."""
@@ -181,20 +170,7 @@ class CallbackCore:
             # Our norms' settings go with their state.
             if id(value) in behind or ("parametrizations." in key and key.endswith(SETTINGS_KEY))
         }
-        return _gathered(state, wanted)
-
-
-def _gathered(state: Mapping[str, Tensor], wanted: bool) -> dict[str, Tensor]:
-    """Whole tensors. Gathered ones leave the device one by one, as they would not all fit."""
-    found = ((k, whole(v), is_sharded(v)) for k, v in state.items())
-    return {key: value.cpu() if sharded else value for key, value, sharded in found if wanted}
-
-
-def _placed(state: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        key: sharded_like(value.to(like[key].device), like[key]) if key in like else value
-        for key, value in state.items()
-    }
+        return saving.gathered(state, wanted)
 
 
 def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -206,4 +182,4 @@ def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         raise RuntimeError(
             f"The checkpoint has {extra[0]}, which the model lacks. Build it as it was saved."
         )
-    model.load_state_dict(_placed(state, own), strict=False)
+    model.load_state_dict(saving.placed(state, own), strict=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,15 +10,18 @@ from torch import Tensor, nn
 
 from normparam import migrate
 from normparam._torch.modules import EXTRA_STATE_KEY, Load
-from normparam._torch.wrappers import local, unwrap
+from normparam._torch.wrappers import is_sharded, local, sharded_like, unwrap, whole
 from normparam.averaging import importing, swapping
 from normparam.averaging.clock import Clock
 from normparam.averaging.options import Options
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
+from normparam.averaging.update import on_any_rank
 from normparam.checkpoints import native
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
 from normparam.weights.naming import join, layers_of, resolve
+
+_FROZEN = "frozen."
 
 
 class KeyPath:
@@ -138,7 +141,7 @@ def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: rows for name, rows in given.items() if name not in unstored}
 
 
-def load_own(tracker: Tracker, load: Load) -> None:
+def load_own(tracker: Tracker, load: Load, strict: bool = False) -> None:
     """Load the stack and the clock, all or nothing, and take the stack's keys out of the state."""
     tracker.require_current()
     state, prefix, count = load.state, load.prefix, tracker.count
@@ -175,9 +178,72 @@ def load_own(tracker: Tracker, load: Load) -> None:
     if updates is not None:
         *counts, stage = (int(updates), 0, 0, 1) if rest is None else map(int, rest[2:].tolist())
         clock = Clock._make([int(updates), *counts, int(stage > 0), int(stage > 1)])
+    if strict:
+        errors += [f"It lacks {key}." for key in load.missing]
+        errors += [f"It has an extra {key}." for key in load.unexpected]
     load.errors.extend(errors[:1])
     if not errors:
         tracker.resume(changes, clock)
+
+
+def gathered(state: Mapping[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:
+    """Whole tensors. Gathered ones leave the device one by one, as they would not all fit."""
+    found = ((k, whole(v), is_sharded(v)) for k, v in state.items())
+    return {key: value.cpu() if sharded else value for key, value, sharded in found if wanted}
+
+
+def placed(state: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole tensors, split as those of their names in `like` are."""
+    return {
+        key: sharded_like(value.to(like[key].device), like[key]) if key in like else value
+        for key, value in state.items()
+    }
+
+
+def _checksum(tracked: Tracked) -> Tensor:
+    data = whole(tracked.raw().detach()).flatten().view(torch.uint8)
+    return nn.functional.pad(data, (0, -len(data) % 8)).view(torch.int64).sum().cpu()
+
+
+class WithoutModel:
+    """The averages and their counter, to be saved beside a model that is saved in its own way."""
+
+    def __init__(self, tracker: Tracker, refresh: Callable[[], None]) -> None:
+        self._tracker, self._refresh = tracker, refresh
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Whole tensors, so under FSDP2 every rank must ask."""
+        tracker, state = self._tracker, own_state(self._tracker)
+        for each in tracker.stored if tracker.lost is None else ():
+            if each.is_parameter and not (each.computed or each.raw().requires_grad):
+                has_moved = (each.rows != each.part().to(each.rows)).any().float()
+                if not on_any_rank(has_moved, tracker.inventory):
+                    del state[f"{STACK}.{each.name}"]
+                    state[_FROZEN + each.name] = _checksum(each)
+        return gathered(state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """All or nothing. Of a whole `ModelAverage`'s state dict, the live model is passed over."""
+        tracker, own = self._tracker, own_state(self._tracker)
+        state = {k: v for k, v in state_dict.items() if not k.startswith("module.")}
+        frozen, state = _take(state, _FROZEN), placed(state, own)
+        for name, checksum in frozen.items():
+            each = tracker.inventory.by_name.get(name)
+            if each is None or each.computed or _checksum(each) != checksum.cpu():
+                raise RuntimeError(
+                    f"The average was saved beside another frozen {name}, which it does not hold. "
+                    "Load the model first, in the dtype that it had."
+                )
+            state[f"{STACK}.{name}"] = each.part()[None]
+        extra = [key for key in state if key not in own and not key.startswith(f"{STACK}.")]
+        load = Load(state, "", [], extra, [], lambda: None)
+        load_own(tracker, load, strict=True)
+        if load.errors:
+            raise RuntimeError(
+                f"The saved average does not fit. {load.errors[0]} Give ModelAverage, or the "
+                "callback, the arguments that it was saved with."
+            )
+        self._refresh()
 
 
 def load_into(tracker: Tracker, load: Load) -> None:

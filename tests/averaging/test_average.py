@@ -1,17 +1,28 @@
 """The arithmetic of `ModelAverage`, against float64 references."""
 
 import copy
-import io
 import math
 import pickle
 
 import pytest
-import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kinds import WIDTHS
-from oracles import assert_same, batch, loss_of, mlp, plain_mlp, raw, snapshot, train, wide, worst
+from oracles import (
+    assert_same,
+    batch,
+    loss_of,
+    mlp,
+    plain_mlp,
+    raw,
+    snapshot,
+    through_safetensors,
+    through_torch,
+    train,
+    wide,
+    worst,
+)
 from torch import nn
 
 from normparam import ModelAverage, apply_spectral_norm, schedules
@@ -32,16 +43,6 @@ SCHEDULES = [
     (schedules.power_function(math.sqrt(5 / 252)), lambda n: (1 - 1 / n) ** 5),
     (halves, halves),
 ]
-
-
-def through_torch(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def through_safetensors(state):
-    return safetensors.torch.load(safetensors.torch.save(state))
 
 
 def scalar(value=1.0, dtype=torch.float32):

@@ -6,7 +6,18 @@ import math
 import kinds
 import pytest
 import torch
-from oracles import assert_same, batch, link, mlp, plain_mlp, sigma, snapshot, train
+from oracles import (
+    assert_same,
+    batch,
+    link,
+    mlp,
+    plain_mlp,
+    sigma,
+    snapshot,
+    through_safetensors,
+    through_torch,
+    train,
+)
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 from torch_ema import ExponentialMovingAverage
@@ -290,3 +301,57 @@ def test_attaching_to_unusual_optimizers(make):
     handle.remove()
     train(model, 1, optimizer)
     assert attached.num_updates_tracked == 3
+
+
+def adapted(seed=0):
+    """A large frozen base, and a small part that trains."""
+    model = plain_mlp(200, seed).append(nn.BatchNorm1d(3))
+    model[:4].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("store", [lambda state: state, through_torch, through_safetensors])
+@pytest.mark.parametrize(
+    "options", [{}, {"beta": [0.5, 0.9], "start_iteration": 1}, {"exclude": "2"}]
+)
+def test_without_model_is_small_and_resumes_bit_for_bit(store, options):
+    whole, resumed = (ModelAverage(adapted(seed), **options) for seed in (0, 1))
+    held = resumed.averaged_model
+    train(whole, 4, after=whole.update_average)
+    state = store(whole.without_model().state_dict())
+    assert sum(value.untyped_storage().nbytes() for value in state.values()) < 6000  # of 170 kB
+    resumed.module.load_state_dict(whole.module.state_dict())
+    resumed.without_model().load_state_dict(state)
+    assert_same(held(X), whole.averaged_model(X))
+    for average in (whole, resumed):
+        train(average, 3, after=average.update_average)
+    assert_same(resumed.state_dict(), whole.state_dict())
+
+
+def test_without_model_keeps_a_weight_that_was_frozen_late_and_reads_a_whole_state_dict():
+    average = trained(plain_mlp())
+    average.module.requires_grad_(False)
+    for state in (average.without_model().state_dict(), average.state_dict()):
+        other = ModelAverage(plain_mlp(seed=1), [0.5, 0.9], 0)
+        other.without_model().load_state_dict(state)
+        assert_same(other.averaged_state_dict(1), average.averaged_state_dict(1))
+        assert_same(snapshot(other.module), snapshot(plain_mlp(seed=1)))
+
+
+@pytest.mark.parametrize(
+    ("seed", "change", "message"),
+    [
+        (1, lambda state: state, r"another frozen 0\.weight.*Load the model first"),
+        (0, lambda state: {k: v for k, v in state.items() if "4.bias" not in k}, "lacks.*4.bias"),
+        (0, lambda state: {**state, "averages.9.bias": torch.ones(1)}, "extra averages.9.bias"),
+        (0, lambda state: {**state, "epoch": torch.ones(1)}, "extra epoch"),
+        (0, lambda state: {**state, "averages.4.bias": torch.ones(1, 9)}, "has shape"),
+    ],
+)
+def test_without_model_loads_all_or_nothing(seed, change, message):
+    state = change(trained(adapted(), [0.5]).without_model().state_dict())
+    average = ModelAverage(adapted(seed))
+    before = snapshot(average)
+    with pytest.raises(RuntimeError, match=message):
+        average.without_model().load_state_dict(state)
+    assert_same(snapshot(average), before)
