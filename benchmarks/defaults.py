@@ -173,7 +173,7 @@ def main(argv: list[str] | None = None) -> int:
         "**Worst single run**": (max(r[n] for rs in runs.values() for r in rs) for n in names),
     }
     rows = [[*key, *(f"{means[n][at]:.3f}" for n in names)] for at, key in enumerate(runs)]
-    rows += [[title, "", "", *(f"{x:.3f}" for x in each)] for title, each in summaries.items()]
+    rows += [[title, "", "", *(f"{x:.4f}" for x in each)] for title, each in summaries.items()]
     print(table("Held-out loss over the live model's", ["Task", "Steps", "Rate", *names], rows))
     libraries = [name for name in names if not name.startswith("width")]
     return int(max(means["ours"]) > 1.02 or min(libraries, key=overall.__getitem__) != "ours")

@@ -24,7 +24,7 @@ from tqdm import tqdm
 from normparam import ModelAverage, apply_spectral_norm, fold, schedules
 
 NOISE = 48
-WIDTHS = (0.02, 0.05, 0.10)
+WIDTHS = (0.02, 0.05, 0.10)  # the default, and one on each side
 History = dict[int, dict[str, float]]
 
 
