@@ -233,10 +233,10 @@ class ModelAverageCallback(Callback):
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_average(trainer) and self._evaluates is True:
             self._pause(trainer)
-            self._core.swap_in()
+            self._core.swap(True)
 
     def _swap_out(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._core.swap_out()
+        self._core.swap(False)
 
     on_train_end = _detach
     on_validation_start = on_test_start = on_predict_start = _swap_in

@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.hooks import after_load
-from normparam._torch.modules import EXTRA_STATE_KEY, Load, Notified
+from normparam._torch.modules import Load, Notified
 from normparam._torch.runtime import is_capturing, uncompiled
 from normparam.averaging import batch_norm, choosing, editing, ensemble, importing, saving, swapping
 from normparam.averaging.copies import Copies
 from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
-from normparam.averaging.teachers import Teachers
+from normparam.averaging.teachers import Teacher, Teachers
 from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
 from normparam.spectral.sync import after_step
@@ -220,7 +220,7 @@ class ModelAverage(Notified):
             lower_is_better: False for an accuracy.
             snapshots: a folder of `posthoc.save_snapshot`, to score the widths that it can give.
         """
-        with self._swap.paused():
+        with self._swap.kept(False):
             return choosing.choose(self._tracker, score, lower_is_better, snapshots)
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
@@ -233,7 +233,7 @@ class ModelAverage(Notified):
 
         The model's train or eval mode is left alone.
         """
-        with self._swap.nested(self._index(index)):
+        with self._swap.kept(False), swapping.swapped(self._tracker, self._index(index)):
             yield self.module
 
     @contextlib.contextmanager
@@ -317,18 +317,17 @@ class ModelAverage(Notified):
         """The clock is loaded along with the stack."""
 
     def _on_save(self, state: dict[str, Any], prefix: str) -> None:
-        own = saving.own_state(self._tracker)
-        state.update({prefix + key: v for key, v in own.items() if key != EXTRA_STATE_KEY})
+        state.update({prefix + key: v for key, v in saving.own_state(self._tracker).items()})
 
     def _on_load(self, load: Load) -> None:
         saving.load_into(self._tracker, load)
 
     def _on_cast(self, before: dict[str, Tensor]) -> None:
-        self._tracker.follow(strict=False)
         refresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_tracker": saving.pickled(self._tracker), "_teachers": self._teachers.pickled()}
+        teachers = [(each.model, each.index, each.buffers) for each in self._teachers.values()]
+        own = {"_tracker": saving.pickled(self._tracker), "_teachers": teachers}
         state = {k: v for k, v in nn.Module.__getstate__(self).items() if k not in _PARTS}
         return {**state, **own, "_format": native.VERSION}
 
@@ -345,7 +344,8 @@ class ModelAverage(Notified):
         tracker = saving.unpickled(stored, self.module, late)
         del vars(self)["_pickled"]
         self._start(tracker)
-        self._teachers.restore(teachers)
+        for arguments in teachers:
+            self._teachers.keep(Teacher(*arguments))
 
 
 # For the rest of this package. A public attribute would have to stay for good.
@@ -358,7 +358,6 @@ def open_swap_of(average: ModelAverage) -> swapping.OpenSwap:
 
 
 def refresh(average: ModelAverage) -> None:
+    tracker_of(average).follow(strict=False)
     average._copies.refresh()  # noqa: SLF001
-    if average._teachers:  # noqa: SLF001
-        tracker_of(average).follow(strict=False)
-        average._teachers.refresh()  # noqa: SLF001
+    average._teachers.refresh()  # noqa: SLF001

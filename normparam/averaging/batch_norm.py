@@ -194,16 +194,7 @@ def recalibrate(
         with contextlib.ExitStack() as opened:
             models = [opened.enter_context(editable(tracker, index)) for index in together]
             found += _measure(models, batches, forward)
-    records = [each for each in tracker.tensors if each.name in found[0]]
-    changes = {tracked: torch.stack([each[tracked.name] for each in found]) for tracked in records}
-    for tracked, rows in changes.items():
-        if tracked.rows is None:
-            raise ValueError(f"{tracked.name} is excluded from the average. Include it.")
-        if not rows.isfinite().all():
-            raise ValueError(
-                f"The batches gave {tracked.name} values that are not finite. Check them."
-            )
-    if changes:
-        tracker.follow()
-        tracker.start()
-        tracker.overwrite(changes)
+    tracker.follow()
+    measured = [each for each in tracker.tensors if each.name in found[0]]
+    changes = {each: torch.stack([own[each.name] for own in found]) for each in measured}
+    tracker.edit(changes, None, "A statistic of these batches")

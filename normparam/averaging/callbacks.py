@@ -120,32 +120,21 @@ class CallbackCore:
             for new, old in zip(now, self._left, strict=True)
         )
 
-    def swap_in(self) -> None:
-        """Have the model apply the first average until `swap_out`."""
-        assert self.average is not None
-        open_swap_of(self.average).open()
-
-    def swap_out(self) -> None:
+    def swap(self, is_in: bool) -> None:
+        """Have the model apply the first average, or its own weights again."""
         if self.average is not None:
-            open_swap_of(self.average).close()
+            open_swap_of(self.average).set(is_in)
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
         assert self.average is not None
-        inside = open_swap_of(self.average).is_open
-        self.swap_in()
-        try:
-            yield
-        finally:
-            if not inside:
-                self.swap_out()
+        return open_swap_of(self.average).kept(True)
 
     @contextlib.contextmanager
     def saving(self, index: int | None) -> Iterator[None]:
         """The model holds that average, or its own weights, in a form that can be saved."""
         with contextlib.ExitStack() as undo:
             if self.average is not None:
-                undo.enter_context(open_swap_of(self.average).paused())
+                undo.enter_context(open_swap_of(self.average).kept(False))
                 if index is not None:
                     undo.enter_context(swapping.as_live(tracker_of(self.average), index, True))
             yield

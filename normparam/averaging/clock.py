@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from normparam.averaging.options import Options
-from normparam.averaging.schedules import check_beta, on_device
+from normparam.averaging.schedules import check_beta
 
 
 class Clock(NamedTuple):
@@ -152,7 +152,7 @@ class DeviceClock:
         count = updates + 1
         n = count - delay
         copying = n < 1
-        betas = torch.stack([on_device(each, n.clamp_min(1)) for each in options.schedules])
+        betas = torch.stack([each(n.clamp_min(1)) for each in options.schedules])
         kept = (self._kept * betas).masked_fill_(copying, 0)
         due = copying | (updates == 0) | (n % options.every == 0)
         counts = torch.ones_like(due) if overflow is None else overflow.to(due.device) == 0

@@ -69,4 +69,4 @@ def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
     chosen = [each for each in tracker.tensors if each.name in before and each.name in after]
     pairs = {each: (before[each.name], after[each.name]) for each in filter(is_editable, chosen)}
     paths = {name.rpartition(".")[0] for name in keep(tracker, index, pairs)}
-    tracker.keep_attributes(index, {k: v for k, v in changed.items() if k[0] in paths})
+    tracker.attributes[index] |= {k: v for k, v in changed.items() if k[0] in paths}

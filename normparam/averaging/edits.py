@@ -10,7 +10,7 @@ from torch import Tensor
 from normparam._torch.wrappers import local
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.averaging.update import are_finite, flat, on_any_rank
+from normparam.averaging.update import flat
 
 _WORDS = 509  # a prime, so that entries which trade places seldom share a sum
 _LARGE = 2**16  # bytes
@@ -109,19 +109,9 @@ def keep(tracker: Tracker, index: int, edits: Mapping[Tracked, tuple[Tensor, Ten
                 f"{tuple(old.shape)}. Change values only."
             )
         changed = _differs(new, old.to(new)) if new.shape == old.shape else torch.tensor(False)
-        if not on_any_rank(changed.any().float(), tracker.inventory):
-            continue
-        if tracked.rows is None:
-            raise ValueError(
-                f"{tracked.name} is not stored, but read from the live model, so the average "
-                "cannot keep its edit. Edit the live model, or include the tensor."
-            )
-        # An entry that was left alone keeps the precision that the model lacks.
-        own = tracker.value(tracked, index, cast=False)
-        changes[tracked] = torch.where(changed.to(own.device), new.to(own), own)
-    if not are_finite([new for each, new in changes.items() if each.guarded], tracker.inventory):
-        raise ValueError("The edited model is not finite, and was not kept. Check the routine.")
-    if changes:
-        tracker.start()
-        tracker.overwrite(changes, index)
+        if tracker.inventory.on_any_rank(changed.any().float()):
+            # An entry that was left alone keeps the precision that the model lacks.
+            own = tracker.value(tracked, index, cast=False)
+            changes[tracked] = torch.where(changed.to(own.device), new.to(own), own)
+    tracker.edit(changes, index, "The edited model")
     return {tracked.name for tracked in changes}

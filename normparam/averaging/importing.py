@@ -15,7 +15,6 @@ from normparam.averaging.schedules import Constant
 from normparam.averaging.swapping import scratch_model
 from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.averaging.update import are_finite
 from normparam.checkpoints import fold_state_dict
 from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
 from normparam.linalg.matrix import autocast_off
@@ -30,7 +29,7 @@ _COUNTERS = ("optimization_step", "num_updates")  # diffusers' and torch_ema's
 def named_tensors(tracker: Tracker, average: Mapping[str, Any]) -> dict[str, Tensor]:
     """One model's state dict, in any layout, under our tensors' names."""
     model = tracker.model
-    names = {name for each in tracker.tensors for name in each.names}
+    names = tracker.inventory.by_name.keys()
     average = without_used_scales({resolve(model, k).plain: v for k, v in average.items()}, names)
     if tracker.options.folded:
         average = fold_state_dict(average, model)
@@ -114,14 +113,10 @@ def _checked(tracker: Tracker, given: dict[str, Tensor]) -> dict[Tracked, Tensor
             raise ValueError(f"The average lacks {tracked.name}. {fix}")
         changes[tracked] = _own_part(tracked.value() if value is None else value, tracked.sharded)
         if changes[tracked].shape != tracked.shape:
-            shapes = tuple(changes[tracked].shape), tuple(tracked.shape)
-            raise ValueError(
-                "The average's {} has shape {}, not {}. {}".format(tracked.name, *shapes, fix)
-            )
+            shapes = f"{tuple(changes[tracked].shape)}, not {tuple(tracked.shape)}"
+            raise ValueError(f"The average's {tracked.name} has shape {shapes}. {fix}")
     if given:
         raise ValueError(f"The average has an extra {next(iter(given))}. {fix}")
-    if not are_finite([v for each, v in changes.items() if each.guarded], tracker.inventory):
-        raise ValueError("The average is not finite. Load an earlier checkpoint.")
     return changes
 
 
@@ -149,8 +144,6 @@ def load_average(
         clock = clock._replace(updates=delay, blended=delay, origin=delay, underway=1)
     if count is not None:
         clock = clock.imported(count, options)
-    if index is not None:
-        tracker.start()
-    else:
-        changes = {each: value[None] for each, value in changes.items()}
-    tracker.resume(changes, clock._replace(started=1), index)
+    rows = {each: value[None] if index is None else value for each, value in changes.items()}
+    tracker.edit(rows, index, "The average")
+    tracker.resume({}, clock._replace(started=1))

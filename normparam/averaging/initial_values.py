@@ -98,9 +98,6 @@ class Watch:
         # Not buffers, which the first forward has already moved.
         for tracked in (each for own in self._layers.values() for each in own):
             checksum = self._checksums[tracked.name]
-            if (
-                tracked.is_there()
-                and tracked.is_parameter
-                and checksum != (_checksum(tracked) or 0)
-            ):
+            is_weight = tracked.is_there() and tracked.is_parameter
+            if is_weight and checksum != (_checksum(tracked) or 0):
                 self._offer(tracked, checksum is not None)

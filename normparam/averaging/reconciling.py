@@ -15,7 +15,7 @@ from normparam._torch.wrappers import local
 from normparam.averaging.initial_values import first_value
 from normparam.averaging.options import POLICIES, Options, Rule
 from normparam.averaging.tracked import Inventory, Tracked
-from normparam.averaging.update import not_finite, on_any_rank
+from normparam.averaging.update import not_finite
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.blending import is_blendable, role_of
 from normparam.weights.naming import covers, spellings
@@ -111,9 +111,7 @@ def _fill(chosen: Sequence[Tracked], options: Options, inventory: Inventory) -> 
     # A constant with infinities in it, such as an attention mask, cannot be blended.
     fixed = [each for each in chosen if not each.raw().requires_grad]
     flags = [float(not_finite([local(t.value())], t.device)) for t in fixed]
-    for tracked, flag in zip(
-        fixed, on_any_rank(torch.tensor(flags), inventory).tolist(), strict=True
-    ):
+    for tracked, flag in zip(fixed, inventory.on_any_rank(torch.tensor(flags)), strict=True):
         if flag:
             tracked.guarded = False
             tracked.policy = "keep" if tracked.policy == "keep" else "copy"

@@ -16,7 +16,6 @@ from normparam.averaging.clock import Clock
 from normparam.averaging.options import Options
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.averaging.update import on_any_rank
 from normparam.checkpoints import native
 from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
 from normparam.weights.naming import join, layers_of, resolve
@@ -153,10 +152,8 @@ def load_own(tracker: Tracker, load: Load, strict: bool = False) -> None:
             load.missing.append(key)
             continue
         rows, shapes = local(given.pop(tracked.name).detach()), [tracked.shape]
-        if (
-            not tracked.is_parameter
-            and (live := state.get(f"{prefix}module.{tracked.name}")) is not None
-        ):
+        live = state.get(f"{prefix}module.{tracked.name}")
+        if live is not None and not tracked.is_parameter:
             shapes.append(live.shape)  # its layer may resize it on loading
         if rows.shape[1:] in shapes and rows.shape[:1] in ((count,), (1,)):
             changes[tracked] = rows
@@ -217,7 +214,7 @@ class WithoutModel:
         for each in tracker.stored if tracker.lost is None else ():
             if each.is_parameter and not (each.computed or each.raw().requires_grad):
                 has_moved = (each.rows != each.part().to(each.rows)).any().float()
-                if not on_any_rank(has_moved, tracker.inventory):
+                if not tracker.inventory.on_any_rank(has_moved):
                     del state[f"{STACK}.{each.name}"]
                     state[_FROZEN + each.name] = _checksum(each)
         return gathered(state)
@@ -287,5 +284,5 @@ def unpickled(state: Mapping[str, Any], model: nn.Module, late: bool) -> Tracker
     changes = {each: rows[each.name] for each in tracker.stored if each.name in rows}
     tracker.resume(changes, Clock(**state["clock"]))
     for index, attributes in enumerate(state.get("attributes", ())):
-        tracker.keep_attributes(index, attributes)
+        tracker.attributes[index] |= attributes
     return tracker

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from normparam._checks import check_positive
@@ -33,20 +32,25 @@ def check_beta(beta: object, what: str = "beta") -> float:
     return number
 
 
+def _at_most(limit: float, beta: Any) -> Any:
+    return beta.clamp_max(limit) if isinstance(beta, Tensor) else min(limit, beta)
+
+
+# Each also takes n as a float64 tensor that the host does not read, for a CUDA graph.
 @dataclass(frozen=True)
 class Constant:
     beta: float
 
-    def __call__(self, n: int) -> float:
-        return self.beta
+    def __call__(self, n: Any) -> Any:
+        return self.beta + 0 * n
 
 
 @dataclass(frozen=True)
 class Ramp:
     limit: float
 
-    def __call__(self, n: int) -> float:
-        return min(self.limit, (1 + n) / (10 + n))
+    def __call__(self, n: Any) -> Any:
+        return _at_most(self.limit, (1 + n) / (10 + n))
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,15 @@ class Warmup:
     gamma: float
     power: float
 
-    def __call__(self, n: int) -> float:
-        return min(self.limit, 1 - math.pow(1 + n / self.gamma, -self.power))
+    def __call__(self, n: Any) -> Any:
+        return _at_most(self.limit, 1 - (1 + n / self.gamma) ** -self.power)
 
 
 @dataclass(frozen=True)
 class BiasCorrected:
     beta: float
 
-    def __call__(self, n: int) -> float:
+    def __call__(self, n: Any) -> Any:
         return self.beta * (1 - self.beta ** (n - 1)) / (1 - self.beta**n)
 
 
@@ -71,27 +75,11 @@ class BiasCorrected:
 class PowerFunction:
     gamma: float
 
-    def __call__(self, n: int) -> float:
-        return math.pow(1 - 1 / n, self.gamma + 1)
+    def __call__(self, n: Any) -> Any:
+        return (1 - 1 / n) ** (self.gamma + 1)
 
 
 BUILT_IN = (Constant, Ramp, Warmup, BiasCorrected, PowerFunction)
-
-
-def on_device(schedule: Any, n: Tensor) -> Tensor:
-    """A built-in schedule's beta for a float64 `n` that the host does not read."""
-    beta: Tensor
-    if isinstance(schedule, Constant):
-        beta = torch.full_like(n, schedule.beta)
-    elif isinstance(schedule, Ramp):
-        beta = ((1 + n) / (10 + n)).clamp_max(schedule.limit)
-    elif isinstance(schedule, Warmup):
-        beta = (1 - (1 + n / schedule.gamma) ** -schedule.power).clamp_max(schedule.limit)
-    elif isinstance(schedule, PowerFunction):
-        beta = (1 - 1 / n) ** (schedule.gamma + 1)
-    else:
-        beta = schedule(n)
-    return beta
 
 
 def equal() -> Schedule:

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from normparam._torch.wrappers import whole
 from normparam.averaging.schedules import PowerFunction
 from normparam.averaging.tracker import Tracker
-from normparam.averaging.update import on_any_rank
 from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.disk.files import safetensors_library
@@ -52,7 +51,7 @@ def _make_room(tracker: Tracker, path: Path, header: dict[str, Any], writes: boo
     own = tracker.snapshot_steps.get(folder.resolve(), resumed or 0)
     others = [other for (step, _), other in sorted(_files_in(folder).items()) if step > own]
     others = others if writes and not _is_repeat(path, header) else []
-    if on_any_rank(torch.tensor(float(bool(others) and resumed is None)), tracker.inventory):
+    if tracker.inventory.on_any_rank(torch.tensor(float(bool(others) and resumed is None))):
         raise FileExistsError(
             f"{folder} holds snapshots that this run did not write. Give each run its own folder, "
             "or load the average's state first to resume one. Under DDP, save on one rank."

@@ -87,39 +87,24 @@ class OpenSwap:
     """A swap to the first average that a callback opens at one event, and closes at another."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self._undo: contextlib.ExitStack | None = None
+        self._tracker, self._undo, self.is_open = tracker, contextlib.ExitStack(), False
 
-    @property
-    def is_open(self) -> bool:
-        return self._undo is not None
-
-    def open(self) -> None:
-        if self._undo is None:
-            undo = contextlib.ExitStack()
-            undo.enter_context(swapped(self._tracker, 0))
-            self._undo = undo
-
-    def close(self) -> None:
-        undo, self._undo = self._undo, None
-        if undo is not None:
-            undo.close()
+    def set(self, is_open: bool) -> None:
+        if is_open and not self.is_open:
+            self._undo.enter_context(swapped(self._tracker, 0))
+        self.is_open = is_open
+        if not is_open:
+            self._undo.close()
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        was_open = self.is_open
-        self.close()
+    def kept(self, is_open: bool) -> Iterator[None]:
+        """Open or closed inside the block, and afterwards as it was."""
+        before = self.is_open
+        self.set(is_open)
         try:
             yield
         finally:
-            if was_open:
-                self.open()
-
-    @contextlib.contextmanager
-    def nested(self, index: int) -> Iterator[None]:
-        """The user's own swap, which may come while this one is open."""
-        with self.paused(), swapped(self._tracker, index):
-            yield
+            self.set(before)
 
 
 def _write_stored(tracker: Tracker, index: int, own: Inventory, retarget: bool = True) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -75,12 +76,14 @@ def _matches(tracker: Tracker, tensors: Sequence[Tracked]) -> dict[Tracked, Trac
     return pairs
 
 
+@dataclass(eq=False)
 class Teacher:
     """A model, and which of its tensors takes which average."""
 
-    def __init__(self, model: nn.Module, index: int, buffers: bool) -> None:
-        self.model, self.index, self.buffers = model, index, buffers
-        self._generation = 0
+    model: nn.Module
+    index: int
+    buffers: bool
+    _generation = 0
 
     def _match(self, tracker: Tracker) -> bool:
         """Pair the tensors again if either model has changed. Returns whether one has."""
@@ -103,6 +106,7 @@ class Teacher:
         )
         return True
 
+    @outside_autograd()
     def write(self, tracker: Tracker, name: str | None) -> None:
         """Write all of the average, or only the tensor `name`. On an error nothing is written."""
         if name is None or not self._generation:
@@ -127,45 +131,29 @@ class Teacher:
             undo.cancel()
 
 
-class Teachers:
-    """Those of one ModelAverage."""
+class Teachers(collections.OrderedDict[int, Teacher]):
+    """Those of one ModelAverage, by the ids of their handles."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._all: collections.OrderedDict[int, Teacher] = collections.OrderedDict()
-
-    def __bool__(self) -> bool:
-        return bool(self._all)
+        tracker.on_reseed = weakref.WeakMethod(self.refresh)
 
     def add(self, model: nn.Module, index: int, buffers: bool) -> RemovableHandle:
         if not isinstance(model, nn.Module):
             raise TypeError(f"The teacher is a {type(model).__name__}. Pass the model itself.")
-        if any(teacher.model is model for teacher in self._all.values()):
+        if any(teacher.model is model for teacher in self.values()):
             raise ValueError("This model is already a teacher. Call remove() on its handle first.")
         self._tracker.require_current()
         teacher = Teacher(model, index, buffers)
-        self._write([teacher], None)
-        return self._keep(teacher)
+        teacher.write(self._tracker, None)
+        return self.keep(teacher)
 
-    def _keep(self, teacher: Teacher) -> RemovableHandle:
-        handle = RemovableHandle(self._all)
-        self._all[handle.id] = teacher
-        self._tracker.watch_start(self.refresh)
+    def keep(self, teacher: Teacher) -> RemovableHandle:
+        handle = RemovableHandle(self)
+        self[handle.id] = teacher
         return handle
-
-    def _write(self, teachers: Sequence[Teacher], name: str | None) -> None:
-        with outside_autograd():
-            for teacher in teachers:
-                teacher.write(self._tracker, name)
 
     def refresh(self, name: str | None = None) -> None:
         """Bring each one up to date: all of it, or its tensor `name`."""
-        if self._all and self._tracker.is_free and self._tracker.lost is None:
-            self._write(list(self._all.values()), name)
-
-    def pickled(self) -> list[tuple[Any, ...]]:
-        return [(each.model, each.index, each.buffers) for each in self._all.values()]
-
-    def restore(self, pickled: Sequence[tuple[Any, ...]]) -> None:
-        for arguments in pickled:
-            self._keep(Teacher(*arguments))
+        for teacher in self.values() if self._tracker.is_free and not self._tracker.lost else ():
+            teacher.write(self._tracker, name)

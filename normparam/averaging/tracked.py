@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
@@ -167,7 +168,9 @@ class Inventory:
         self.by_name = {name: each for each in self.tensors for name in each.names}
         self.modules = modules = list(model.modules())
         self.fsdp: list[Any] = [module for module in modules if is_fsdp(module)]
-        self.sharded = any(is_sharded(each.raw()) for each in self.tensors)
+        raws = (each.identity for each in self.tensors)
+        self._meshes = dict.fromkeys(raw.device_mesh for raw in raws if is_sharded(raw))
+        self.sharded = bool(self._meshes)
         self._families = [children_of(module) for module in modules if children_of(module)]
         self._children = [dict(family) for family in self._families]
         readers = (parameters_of, buffers_of, children_of, pre_hooks_of)
@@ -199,6 +202,15 @@ class Inventory:
             and self._look() == self._kinds
             and all(table.get(name) is first.raw() for table, name, first in self._ties)
         )
+
+    def on_any_rank(self, flags: Tensor) -> Tensor:
+        """Float `flags`, set where they are on any rank that holds the model's shards."""
+        device = flags.device
+        for mesh in self._meshes if flags.numel() else ():
+            flags = flags.to(mesh.device_type)
+            for group in mesh.get_all_groups():
+                dist.all_reduce(flags, dist.ReduceOp.MAX, group=group)
+        return flags.to(device)
 
     def reshard(self) -> None:
         reshard(self.fsdp)

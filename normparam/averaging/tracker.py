@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from normparam.averaging.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.options import Options
 from normparam.averaging.reconciling import check_names, give_rows, match
 from normparam.averaging.tracked import Inventory, Tracked, reshard
-from normparam.averaging.update import Mirrors, Stack, not_finite, on_any_rank
+from normparam.averaging.update import Mirrors, Stack, not_finite
 from normparam.linalg.matrix import autocast_off
 
 Attributes = dict[tuple[str, str], Any]
@@ -67,7 +66,8 @@ class Tracker:
         self._clock: HostClock | DeviceClock = HostClock()
         self._told, self._captured = 0, False
         self._watch: initial_values.Watch | None = None
-        self._on_reseed: weakref.WeakMethod[Callable[[str], None]] | None = None
+        self.on_reseed: Callable[[], Callable[[str], None] | None] = lambda: None
+        """A weak reference to a method that hears of each load before the first update."""
         self.keep_edits: Callable[[], Callable[[bool], Mirrors] | None] = lambda: None
         """A weak reference to the method that brings in the edits of averaged models."""
         self._reconcile(anew=True)
@@ -105,12 +105,8 @@ class Tracker:
             with outside_autograd():
                 value = value.to(rows)
                 rows.copy_(torch.where(value.isfinite(), value, rows))
-            if self._on_reseed is not None and (method := self._on_reseed()) is not None:
+            if (method := self.on_reseed()) is not None:
                 method(name)
-
-    def watch_start(self, method: Callable[[str], None]) -> None:
-        """Until the first update, give `method` the name of each tensor that a load replaces."""
-        self._on_reseed = weakref.WeakMethod(method)
 
     def _require_uncaptured(self, change: str) -> None:
         if self._captured:
@@ -228,7 +224,7 @@ class Tracker:
                     self._widen(self._stack.thawed(live))
                 checked = self._stack.stage(live)
                 if options.check_finite:
-                    bad = on_any_rank(not_finite(checked, self._device), self.inventory)
+                    bad = self.inventory.on_any_rank(not_finite(checked, self._device))
             tick = self._clock.tick(options, overflow, bad)
             if due:
                 self._stack.blend(live, tick, mirrors)
@@ -240,7 +236,7 @@ class Tracker:
         return due
 
     def _widen(self, thawed: list[bool]) -> None:
-        flags = on_any_rank(torch.tensor(thawed, dtype=torch.float32), self.inventory)
+        flags = self.inventory.on_any_rank(torch.tensor(thawed, dtype=torch.float32))
         chosen = [self.stored[at] for at in self._stack.frozen]
         moved = [each for each, flag in zip(chosen, flags.tolist(), strict=True) if flag]
         self.overwrite({t: t.rows.expand(self.count, *t.shape) for t in moved})
@@ -293,40 +289,46 @@ class Tracker:
         if resized:
             self._restack()
 
-    def start(self) -> None:
-        """From now on the averages are their own, and no longer the live model as it changes."""
-        if not self.started:
+    def edit(self, changes: Mapping[Tracked, Tensor], index: int | None, what: str) -> None:
+        """`overwrite` with `what` a user has made, if it is sound. The averages have then begun."""
+        if unstored := [each.name for each in changes if each.rows is None]:
+            raise ValueError(
+                f"{unstored[0]} is not stored, but read from the live model, so the average cannot "
+                "keep a change of it. Change the live model, or include the tensor."
+            )
+        if not self._are_finite([new for each, new in changes.items() if each.guarded]):
+            raise ValueError(f"{what} is not finite, and was not kept. Check where it came from.")
+        if changes and not self.started:
             self.overwrite({each: self.value(each, 0, False)[None] for each in self.stored})
             self._set_clock(self.clock._replace(started=1))
-
-    def resume(
-        self, changes: Mapping[Tracked, Tensor], clock: Clock, index: int | None = None
-    ) -> None:
-        """Go on from stored averages."""
         self.overwrite(changes, index)
+
+    @autocast_off()
+    def _are_finite(self, values: Sequence[Tensor]) -> bool:
+        """On every rank. Waits for the device."""
+        return not self.inventory.on_any_rank(not_finite(values, torch.device("cpu")))
+
+    def resume(self, changes: Mapping[Tracked, Tensor], clock: Clock) -> None:
+        """Go on from stored averages."""
+        self.overwrite(changes)
         self._set_clock(clock)
         step = clock.blended - clock.delay(self.options)
         self.snapshot_steps = {None: max(step, 0)} if clock.started else {}
 
-    def keep_attributes(self, index: int, attributes: Attributes) -> None:
-        self.attributes[index].update(attributes)
-
-    @autocast_off()
     def restart(self) -> None:
         """Set every row to the live model, and start the schedules again."""
         self.require_free()
         self.follow(strict=False)
         if self.lost is not None:
             self._reconcile(anew=True)
-        with torch.no_grad():
-            checked = self._stack.stage(self.inventory.read(self.stored))
-            if on_any_rank(not_finite(checked, self._device), self.inventory):
+        with outside_autograd():
+            if not self._are_finite(self._stack.stage(self.inventory.read(self.stored))):
                 raise ValueError(
                     "The live model is not finite, and would destroy the averages. Restore it "
                     "with copy_to_model() or from a checkpoint."
                 )
-        for tracked in self.stored:
-            self.overwrite({tracked: initial_values.first_value(tracked)[None]})
+            for tracked in self.stored:
+                self.overwrite({tracked: initial_values.first_value(tracked)[None]})
         now, self.attributes = self.clock, [{} for _ in self.attributes]
         self._set_clock(now._replace(blended=now.updates, origin=now.updates))
         self.snapshot_steps = {}

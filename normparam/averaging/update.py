@@ -8,15 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, lengths, lerp_unless
 from normparam._torch.runtime import foreach_copy_
-from normparam._torch.wrappers import is_sharded
 from normparam.averaging.clock import Tick
-from normparam.averaging.tracked import Inventory, Live, Tracked
-from normparam.linalg.matrix import autocast_off, working_dtype
+from normparam.averaging.tracked import Live, Tracked
+from normparam.linalg.matrix import working_dtype
 from normparam.weights.blending import is_blendable
 
 Mirrors = dict[Tracked, list[tuple[int, Tensor]]]
@@ -55,23 +53,6 @@ def not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         torch.zeros((), dtype=torch.float32, device=device)
     ]
     return sum(moved[1:], moved[0]).nan_to_num_(1.0)
-
-
-def on_any_rank(flags: Tensor, inventory: Inventory) -> Tensor:
-    """Float `flags`, set where they are on any rank that holds the model's shards."""
-    raws: list[Any] = [each.raw() for each in inventory.tensors] if inventory.sharded else []
-    device = flags.device
-    for mesh in dict.fromkeys(raw.device_mesh for raw in raws if is_sharded(raw) and flags.numel()):
-        flags = flags.to(mesh.device_type)
-        for group in mesh.get_all_groups():
-            dist.all_reduce(flags, dist.ReduceOp.MAX, group=group)
-    return flags.to(device)
-
-
-@autocast_off()
-def are_finite(values: Sequence[Tensor], inventory: Inventory) -> bool:
-    """Whether these are finite on every rank. Waits for the device."""
-    return not on_any_rank(not_finite(values, torch.device("cpu")), inventory)
 
 
 def _offset(number: int | Tensor) -> int | Tensor:

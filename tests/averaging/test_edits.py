@@ -62,6 +62,12 @@ def test_torchs_update_bn_is_saved(save, beta, options):
         assert_same(average.averaged_state_dict(0), first)
 
 
+def test_update_bn_before_the_first_update_is_saved():
+    average = ModelAverage(normalizing(), 0.75, 0)
+    update_bn(BATCHES, average.averaged_model)
+    assert_same(resumed(average)[5].running_var, average.averaged_model[5].running_var)
+
+
 def own_step(model):
     model.requires_grad_()(X.to(model[0].weight.dtype)).square().sum().backward()
     torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
