@@ -1,14 +1,19 @@
-"""Putting things back, even if Ctrl-C comes while that is being done."""
+"""Putting things back as they were."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import torch
 
 
 class Undo:
-    """Like `ExitStack`, but a step that is interrupted is run again, so each must bear repeating.
+    """Like `ExitStack`, but a step that Ctrl-C interrupts is run again, so each must bear that.
 
     Add a step before making the change that it undoes.
     """
@@ -40,3 +45,16 @@ class Undo:
                 self._steps.pop()
         if error is not None:
             raise error
+
+
+@contextlib.contextmanager
+def same_random_numbers(devices: Iterable[torch.device]) -> Iterator[None]:
+    """The block leaves every global generator as it was. A DataLoader alone draws from torch's."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        undo.enter_context(torch.random.fork_rng([]))
+        for device in {each for each in devices if each.type not in ("cpu", "meta")}:
+            undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield

@@ -20,10 +20,10 @@ except ImportError as error:
         "normparam.lightning needs Lightning. Install normparam[lightning]."
     ) from error
 
+from normparam._undo import same_random_numbers
 from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
-from normparam.averaging.choosing import same_random_numbers
 from normparam.averaging.options import Beta
 from normparam.checkpoints.containers import under
 

@@ -21,10 +21,10 @@ except ImportError as error:
 
 from normparam._torch.frames import trainer_call
 from normparam._torch.wrappers import unwrap
+from normparam._undo import same_random_numbers
 from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage, tracker_of
 from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
-from normparam.averaging.choosing import same_random_numbers
 from normparam.averaging.options import Beta
 from normparam.averaging.swapping import copy_to_model
 from normparam.checkpoints.containers import TRAINER_FILE

@@ -50,3 +50,8 @@ def lerp_unless(
         is_first_step=False,
         found_inf=blocked,
     )
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor in the order of its memory."""
+    return tensor.as_strided((tensor.numel(),), (1,))

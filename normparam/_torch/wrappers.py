@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -108,3 +109,17 @@ def from_local(part: Tensor, like: Tensor, rows: int | None = None) -> Tensor:
     return DTensor.from_local(
         part.contiguous(), like.device_mesh, placements, run_check=False, shape=shape, stride=stride
     )
+
+
+def gathered(state: Mapping[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:
+    """Whole tensors. Gathered ones leave the device one by one, as they would not all fit."""
+    found = ((k, whole(v), is_sharded(v)) for k, v in state.items())
+    return {key: value.cpu() if sharded else value for key, value, sharded in found if wanted}
+
+
+def placed(state: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole tensors, split as those of their names in `like` are."""
+    return {
+        key: sharded_like(value.to(like[key].device), like[key]) if key in like else value
+        for key, value in state.items()
+    }

@@ -173,7 +173,7 @@ class ModelAverage(Notified):
             self._teachers.refresh()
             if not is_capturing():
                 # A teacher is written from the stack, which lacks a mirror's edit.
-                self._copies.after_update(mirror=not self._teachers)
+                self._copies.after_update(mirror=not self._teachers.all)
 
     def add_teacher(
         self, model: nn.Module, index: int = 0, *, buffers: bool = False
@@ -326,7 +326,7 @@ class ModelAverage(Notified):
         refresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        teachers = [(each.model, each.index, each.buffers) for each in self._teachers.values()]
+        teachers = [(t.model, t.index, t.buffers) for t in self._teachers.all.values()]
         own = {"_tracker": saving.pickled(self._tracker), "_teachers": teachers}
         state = {k: v for k, v in nn.Module.__getstate__(self).items() if k not in _PARTS}
         return {**state, **own, "_format": native.VERSION}
@@ -358,6 +358,5 @@ def open_swap_of(average: ModelAverage) -> swapping.OpenSwap:
 
 
 def refresh(average: ModelAverage) -> None:
-    tracker_of(average).follow(strict=False)
     average._copies.refresh()  # noqa: SLF001
     average._teachers.refresh()  # noqa: SLF001

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from normparam import migrate
 from normparam._checks import not_allowed
-from normparam._torch.wrappers import local
+from normparam._torch.wrappers import gathered, local, placed
 from normparam.averaging import saving, swapping
 from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
 from normparam.averaging.tracked import reshard
@@ -143,7 +143,7 @@ class CallbackCore:
         """The averages and their clock. Every rank must ask, even if it has not `wanted` them."""
         if self.loaded or self.average is None:
             return dict(self.loaded)
-        return saving.gathered(saving.own_state(tracker_of(self.average)), wanted)
+        return gathered(saving.own_state(tracker_of(self.average)), wanted)
 
     def live_state(self, wanted: bool) -> dict[str, Tensor]:
         """Likewise, all of the live model that `saving` an average overwrites."""
@@ -159,7 +159,7 @@ class CallbackCore:
             # Our norms' settings go with their state.
             if id(value) in behind or ("parametrizations." in key and key.endswith(SETTINGS_KEY))
         }
-        return saving.gathered(state, wanted)
+        return gathered(state, wanted)
 
 
 def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -171,4 +171,4 @@ def load_live(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         raise RuntimeError(
             f"The checkpoint has {extra[0]}, which the model lacks. Build it as it was saved."
         )
-    model.load_state_dict(saving.placed(state, own), strict=False)
+    model.load_state_dict(placed(state, own), strict=False)

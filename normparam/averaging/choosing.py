@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import math
 import os
-import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from normparam._undo import same_random_numbers
 from normparam.averaging.copies import fresh_copy
 from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.writing import write
@@ -44,19 +43,6 @@ class Comparison:
             for name, score in self.scores.items()
         ]
         return "\n".join([f"{'model':{width}}  {'score':>11}", *rows])
-
-
-@contextlib.contextmanager
-def same_random_numbers(devices: Iterable[torch.device]) -> Iterator[None]:
-    """The block leaves every global generator as it was. A DataLoader alone draws from torch's."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-        undo.enter_context(torch.random.fork_rng([]))
-        for device in {each for each in devices if each.type not in ("cpu", "meta")}:
-            undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        yield
 
 
 def _average(tracker: Tracker, index: int, mix: posthoc.Mix | None = None) -> nn.Module:

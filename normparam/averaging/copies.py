@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normparam._torch.fused import flat
 from normparam._torch.hooks import Transient
 from normparam._torch.modules import buffers_of, call_hooks_of, parameters_of
 from normparam._torch.runtime import is_capturing
@@ -18,8 +19,9 @@ from normparam.averaging import edits
 from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes, override
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker, outside_autograd
-from normparam.averaging.update import Mirrors, flat
+from normparam.averaging.update import Mirrors
 from normparam.averaging.writing import write
+from normparam.weights.changes import Baseline
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import independent_copy
 from normparam.weights.naming import layers_of
@@ -42,27 +44,6 @@ def _form(tensor: Tensor) -> object:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
-def _is_rounding(new: Tensor, old: Tensor) -> bool:
-    """Whether it is only what a merge and an unmerge leave, as loralib's `eval` and `train` do."""
-    if new.shape != old.shape or not new.is_floating_point():
-        return False
-    return bool((new - old).norm() <= 4 * torch.finfo(new.dtype).eps * old.norm())
-
-
-def _check_takes_edit(tracker: Tracker, index: int, weight: Tracked) -> None:
-    clock = tracker.clock
-    if not weight.raw().requires_grad:
-        raise ValueError(
-            f"{weight.name} is frozen, so it may have had an adapter merged into it. If you mean "
-            "to change it, do so inside `with average.editing() as model:`."
-        )
-    if clock.kept(tracker.options, clock.updates + 1)[index] == 0:
-        raise ValueError(
-            f"The next update would replace {weight.name} with the live weight. To go on from a "
-            "saved average, call load_average(state_dict, num_updates=...)."
-        )
-
-
 class Copy:
     """One averaged model, held weakly and part by part: a user may keep only a layer of it.
 
@@ -75,7 +56,7 @@ class Copy:
         self.index, self.model = index, weakref.ref(model)
         self._layers: dict[str, list[weakref.ref[nn.Module]]] = {}
         self.mirrors: dict[Tracked, Tensor] = {}
-        self._baseline = edits.Baseline({}, {})
+        self._baseline = Baseline({}, {})
         self._take(tracker, model)
 
     def _take(self, tracker: Tracker, model: nn.Module) -> None:
@@ -207,7 +188,7 @@ class Copy:
             if own is not None and is_one and _form(own) == _form(row):
                 self.mirrors[tracked] = flat(own.detach())
                 rows.update(dict.fromkeys(tracked.names, row))
-        self._baseline = edits.Baseline(tensors, rows)
+        self._baseline = Baseline(tensors, rows)
         return None
 
     def is_untouched(self, tracker: Tracker, updating: bool) -> bool:
@@ -245,10 +226,10 @@ class Copy:
             if is_rebuilt or new is None or tracked is None:
                 raise ValueError(f"{name} was changed together with the layers, as by a merge.")
             old = tracker.value(tracked, self.index, cast=False).to(new)
-            if self._own_modes and _is_rounding(new, old):
+            if self._own_modes and edits.is_rounding(new, old):
                 continue
             if tracked.is_parameter and tracked.rows is not None and not torch.equal(new, old):
-                _check_takes_edit(tracker, self.index, tracked)
+                edits.check_takes_edit(tracker, self.index, tracked)
             changes[tracked] = old, new
         edits.keep(tracker, self.index, changes)
 
@@ -334,10 +315,9 @@ class Copies:
 
     def refresh(self) -> None:
         """Fill every model that is still held."""
-        if self._copies and self._tracker.is_free:
-            self._tracker.follow(strict=False)
-            if self._tracker.lost is None:
-                self._fill(mirror=False)
+        self._tracker.follow(strict=False)
+        if self._tracker.is_free and self._tracker.lost is None:
+            self._fill(mirror=False)
 
     def after_update(self, mirror: bool) -> None:
         """The same, and let go of each model that has not been asked for since the last update."""
@@ -349,8 +329,8 @@ class Copies:
         self._used_before, self._used = self._used, {}
 
     def _fill(self, mirror: bool) -> None:
-        with outside_autograd():
-            for copy in self._copies:
+        for copy in self._copies:
+            with outside_autograd():
                 copy.fill(self._tracker)
                 copy.note(self._tracker, mirror)
 

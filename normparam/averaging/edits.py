@@ -1,4 +1,4 @@
-"""Noticing what a user has done to an averaged model's tensors, and keeping that in the average."""
+"""Keeping in the average what a user has done to an averaged model's tensors."""
 
 from __future__ import annotations
 
@@ -10,83 +10,6 @@ from torch import Tensor
 from normparam._torch.wrappers import local
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.averaging.update import flat
-
-_WORDS = 509  # a prime, so that entries which trade places seldom share a sum
-_LARGE = 2**16  # bytes
-
-
-def _places(tensors: Mapping[str, Tensor]) -> list[object]:
-    return [*map(Tensor.data_ptr, tensors.values()), *map(Tensor.stride, tensors.values())]
-
-
-def _differs(new: Tensor, old: Tensor) -> Tensor:
-    return (new != old) & ~(new.isnan() & old.isnan())
-
-
-def _is_cast(new: Tensor, old: Tensor) -> bool:
-    """Whether `new` is `old` itself, or moved or cast, perhaps to 16 bits and back."""
-    if (new.data_ptr(), new.stride()) == (old.data_ptr(), old.stride()):
-        return True
-    ways = [old.dtype] + [torch.float16, torch.bfloat16] * old.is_floating_point()
-    return any(torch.equal(new, old.to(way).to(new)) for way in ways)
-
-
-class Baseline:
-    """Tells by all their entries which of a model's tensors have changed since `note`.
-
-    Versions would not: they miss `.data`, fused optimizers and batch norm's own kernel. A small
-    tensor's bytes are kept. A large one's are summed as integers, unless it must equal a row.
-    """
-
-    def __init__(self, tensors: Mapping[str, Tensor], rows: Mapping[str, Tensor]) -> None:
-        self._memories = {name: tensor.data for name, tensor in tensors.items()}
-        self._places, self._rows = _places(tensors), rows
-        device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
-        near, others = list[tuple[str, Tensor]](), list[tuple[str, Tensor]]()
-        for name in tensors.keys() - rows.keys():
-            data = flat(self._memories[name]).view(torch.uint8)
-            parts = [data]
-            if len(data) > _LARGE:
-                start = -int(data.storage_offset()) % 8
-                end = len(data) - (len(data) - start) % (8 * _WORDS)
-                others.append((name, data[start:end].view(torch.int64).view(-1, _WORDS)))
-                parts = [data[:start], data[end:]]
-            (near if data.device == device else others).extend((name, p) for p in parts if len(p))
-        self._names = [name for name, _ in (*near, *others)]
-        self._near, self._others = [part for _, part in near], [part for _, part in others]
-        self._seen = torch.empty(0, dtype=torch.uint8, device=device)
-        self.note()
-
-    def _look(self) -> list[Tensor]:
-        sums = (part.sum(0).view(torch.uint8) if part.ndim == 2 else part for part in self._others)
-        return self._near + [part.to(self._seen.device) for part in sums]
-
-    def note(self) -> None:
-        if self._names:
-            torch.cat(self._look(), out=self._seen)  # in place, for a CUDA graph's replay
-
-    def fits(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether the model's tensors are still in the memory that is being watched."""
-        return _places(tensors) == self._places
-
-    def written(self) -> set[str]:
-        """Those whose memory has been written, but for the rows' equals. Waits for the device."""
-        now = self._look()
-        if not now or torch.equal(torch.cat(now), self._seen):
-            return set()
-        parts = zip(self._names, now, self._seen.split([*map(len, now)]), strict=True)
-        return {name for name, new, old in parts if not torch.equal(new, old)}
-
-    def changed(self, tensors: Mapping[str, Tensor]) -> set[str]:
-        """All that have been written, replaced or removed."""
-        found = self.written()
-        for name, old in self._memories.items():
-            new, row = tensors.get(name), self._rows.get(name)
-            is_written = row is not None and not torch.equal(old, row)
-            if new is None or is_written or not _is_cast(new, old):
-                found.add(name)
-        return found
 
 
 def is_editable(tracked: Tracked) -> bool:
@@ -108,10 +31,32 @@ def keep(tracker: Tracker, index: int, edits: Mapping[Tracked, tuple[Tensor, Ten
                 f"{tracked.name} was given the shape {tuple(new.shape)}, and the average has "
                 f"{tuple(old.shape)}. Change values only."
             )
-        changed = _differs(new, old.to(new)) if new.shape == old.shape else torch.tensor(False)
+        old = old.to(new) if new.shape == old.shape else new
+        changed = (new != old) & ~(new.isnan() & old.isnan())
         if tracker.inventory.on_any_rank(changed.any().float()):
             # An entry that was left alone keeps the precision that the model lacks.
             own = tracker.value(tracked, index, cast=False)
             changes[tracked] = torch.where(changed.to(own.device), new.to(own), own)
     tracker.edit(changes, index, "The edited model")
     return {tracked.name for tracked in changes}
+
+
+def is_rounding(new: Tensor, old: Tensor) -> bool:
+    """Whether it is only what a merge and an unmerge leave, as loralib's `eval` and `train` do."""
+    if new.shape != old.shape or not new.is_floating_point():
+        return False
+    return bool((new - old).norm() <= 4 * torch.finfo(new.dtype).eps * old.norm())
+
+
+def check_takes_edit(tracker: Tracker, index: int, weight: Tracked) -> None:
+    clock = tracker.clock
+    if not weight.raw().requires_grad:
+        raise ValueError(
+            f"{weight.name} is frozen, so it may have had an adapter merged into it. If you mean "
+            "to change it, do so inside `with average.editing() as model:`."
+        )
+    if clock.kept(tracker.options, clock.updates + 1)[index] == 0:
+        raise ValueError(
+            f"The next update would replace {weight.name} with the live weight. To go on from a "
+            "saved average, call load_average(state_dict, num_updates=...)."
+        )

@@ -15,7 +15,7 @@ from normparam._torch.wrappers import local
 from normparam.averaging.initial_values import first_value
 from normparam.averaging.options import POLICIES, Options, Rule
 from normparam.averaging.tracked import Inventory, Tracked
-from normparam.averaging.update import not_finite
+from normparam.linalg.floats import not_finite
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.blending import is_blendable, role_of
 from normparam.weights.naming import covers, spellings

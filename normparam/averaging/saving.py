@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from normparam import migrate
 from normparam._torch.modules import EXTRA_STATE_KEY, Load
-from normparam._torch.wrappers import is_sharded, local, sharded_like, unwrap, whole
+from normparam._torch.wrappers import (
+    gathered,
+    local,
+    placed,
+    unwrap,
+    whole,
+)
 from normparam.averaging import importing, swapping
 from normparam.averaging.clock import Clock
 from normparam.averaging.options import Options
@@ -181,20 +187,6 @@ def load_own(tracker: Tracker, load: Load, strict: bool = False) -> None:
     load.errors.extend(errors[:1])
     if not errors:
         tracker.resume(changes, clock)
-
-
-def gathered(state: Mapping[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:
-    """Whole tensors. Gathered ones leave the device one by one, as they would not all fit."""
-    found = ((k, whole(v), is_sharded(v)) for k, v in state.items())
-    return {key: value.cpu() if sharded else value for key, value, sharded in found if wanted}
-
-
-def placed(state: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whole tensors, split as those of their names in `like` are."""
-    return {
-        key: sharded_like(value.to(like[key].device), like[key]) if key in like else value
-        for key, value in state.items()
-    }
 
 
 def _checksum(tracked: Tracked) -> Tensor:

@@ -1,11 +1,8 @@
-"""Writing the snapshot files of post-hoc averaging."""
+"""Which averages go into the snapshots of post-hoc averaging, and into which folder they may."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,29 +14,7 @@ from normparam._torch.wrappers import whole
 from normparam.averaging.schedules import PowerFunction
 from normparam.averaging.tracker import Tracker
 from normparam.checkpoints import native
-from normparam.checkpoints.atomic import atomically
-from normparam.checkpoints.disk.files import safetensors_library
-from normparam.checkpoints.disk.snapshots import (
-    METADATA,
-    digest_of,
-    file_name,
-    read_header,
-)
-
-_NAME = re.compile(r"snapshot-(\d+)-(\d+)\.safetensors")
-
-
-def _files_in(folder: Path) -> dict[tuple[int, int], Path]:
-    """By step and index."""
-    matches = (_NAME.fullmatch(path.name) for path in folder.glob("snapshot-*"))
-    return {(int(match[1]), int(match[2])): folder / match[0] for match in matches if match}
-
-
-def _is_repeat(path: Path, header: dict[str, Any]) -> bool:
-    with contextlib.suppress(ValueError):  # there is no such file, or it is damaged
-        found = read_header(path)
-        return (found.digest, found.gammas) == (header["digest"], header["gammas"])
-    return False
+from normparam.checkpoints.disk import snapshots
 
 
 def _make_room(tracker: Tracker, path: Path, header: dict[str, Any], writes: bool) -> None:
@@ -49,8 +24,10 @@ def _make_room(tracker: Tracker, path: Path, header: dict[str, Any], writes: boo
     """
     folder, resumed = path.parent, tracker.snapshot_steps.get(None)
     own = tracker.snapshot_steps.get(folder.resolve(), resumed or 0)
-    others = [other for (step, _), other in sorted(_files_in(folder).items()) if step > own]
-    others = others if writes and not _is_repeat(path, header) else []
+    others = [
+        other for (step, _), other in sorted(snapshots.files_in(folder).items()) if step > own
+    ]
+    others = others if writes and not snapshots.is_repeat(path, header) else []
     if tracker.inventory.on_any_rank(torch.tensor(float(bool(others) and resumed is None))):
         raise FileExistsError(
             f"{folder} holds snapshots that this run did not write. Give each run its own folder, "
@@ -74,7 +51,7 @@ def write_snapshots(tracker: Tracker, folder: str | os.PathLike[str]) -> list[Pa
     step = tracker.clock.blended - tracker.clock.delay(tracker.options)
     if step < 1:
         return []
-    folder, library = Path(folder), safetensors_library()
+    folder = Path(folder)
     tracker.follow(strict=False)
     chosen = [each for each in tracker.tensors if each.policy != "excluded"]
     header: dict[str, Any] = {
@@ -85,22 +62,16 @@ def write_snapshots(tracker: Tracker, folder: str | os.PathLike[str]) -> list[Pa
         "exact": [each.name for each in chosen if each.policy != "average"],
     }
     writes = not tracker.inventory.sharded or dist.get_rank() == 0
-    paths = [folder / file_name(step, index) for index in gammas]
+    paths = [folder / snapshots.file_name(step, index) for index in gammas]
     for index, path in zip(map(int, gammas), paths, strict=True):
         parts = {t.name: t.placed(tracker.value(t, index, cast=False)) for t in chosen}
         tensors = {
             name: whole(part).to("cpu", copy=True).contiguous() for name, part in parts.items()
         }
-        header.update(index=index, digest=digest_of(tensors))
+        header.update(index=index, digest=snapshots.digest_of(tensors))
         if path is paths[0]:
             _make_room(tracker, path, header, writes)
         if writes:
-            earlier = [at for at, own in _files_in(folder) if own == index and at < step]
-            before = read_header(folder / file_name(max(earlier), index)) if earlier else None
-            run = before.run if before else header.get("run", header["digest"])
-            header.update(run=run, previous=before and [before.step, before.digest])
-            folder.mkdir(parents=True, exist_ok=True)
-            with atomically(path) as scratch:
-                library.torch.save_file(tensors, scratch, {METADATA: json.dumps(header)})
+            snapshots.write(path, tensors, header)
         tracker.snapshot_steps[folder.resolve()] = step
     return paths

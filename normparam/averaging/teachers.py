@@ -131,17 +131,17 @@ class Teacher:
             undo.cancel()
 
 
-class Teachers(collections.OrderedDict[int, Teacher]):
-    """Those of one ModelAverage, by the ids of their handles."""
+class Teachers:
+    """Those of one ModelAverage."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
+        self._tracker, self.all = tracker, collections.OrderedDict[int, Teacher]()
         tracker.on_reseed = weakref.WeakMethod(self.refresh)
 
     def add(self, model: nn.Module, index: int, buffers: bool) -> RemovableHandle:
         if not isinstance(model, nn.Module):
             raise TypeError(f"The teacher is a {type(model).__name__}. Pass the model itself.")
-        if any(teacher.model is model for teacher in self.values()):
+        if any(teacher.model is model for teacher in self.all.values()):
             raise ValueError("This model is already a teacher. Call remove() on its handle first.")
         self._tracker.require_current()
         teacher = Teacher(model, index, buffers)
@@ -149,11 +149,12 @@ class Teachers(collections.OrderedDict[int, Teacher]):
         return self.keep(teacher)
 
     def keep(self, teacher: Teacher) -> RemovableHandle:
-        handle = RemovableHandle(self)
-        self[handle.id] = teacher
+        handle = RemovableHandle(self.all)
+        self.all[handle.id] = teacher
         return handle
 
     def refresh(self, name: str | None = None) -> None:
         """Bring each one up to date: all of it, or its tensor `name`."""
-        for teacher in self.values() if self._tracker.is_free and not self._tracker.lost else ():
-            teacher.write(self._tracker, name)
+        if self._tracker.is_free and self._tracker.lost is None:
+            for teacher in self.all.values():
+                teacher.write(self._tracker, name)

@@ -22,15 +22,11 @@ from normparam._torch.modules import (
 )
 from normparam._torch.wrappers import from_local, is_fsdp, is_sharded, local
 from normparam.averaging.options import Policy
-from normparam.linalg.estimate import power_sigmas, scale_factor
-from normparam.linalg.matrix import no_autocast
 from normparam.linalg.state import State
-from normparam.spectral.estimates import is_usual
+from normparam.spectral.estimates import factors_of
 from normparam.spectral.norm import Norm
 from normparam.weights.computed import Computed, Parametrized, computed_in, inputs_in
 from normparam.weights.naming import join, layers_of
-
-_FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
 
 class Tracked:
@@ -226,31 +222,8 @@ class Inventory:
                 tensors[at], norms[at] = tracked.raw().detach(), member
             else:
                 tensors[at] = tracked.value()
-        factors = _factors(norms, tensors)
+        factors = factors_of(norms, tensors)
         return Live([local(t) for t in tensors] if self.sharded else tensors, factors)
-
-
-def _factors(norms: dict[int, Norm], weights: list[Tensor]) -> dict[int, Tensor]:
-    """Each norm's `factor`, which is not finite if its weight is not."""
-    factors = {}
-    groups: dict[object, list[int]] = {}
-    for at, norm in norms.items():
-        weight = weights[at]
-        kind = (weight.dtype, weight.device, norm.spec.clip, norm.target.dtype)
-        groups.setdefault(kind if is_usual(norm, weight) else at, []).append(at)
-    for group in groups.values():
-        own, tensors = [norms[at] for at in group], [weights[at] for at in group]
-        if len(group) <= _FEW:
-            factors.update({at: norms[at].factor(weights[at]) for at in group})
-            continue
-        with no_autocast(tensors[0].device):
-            sigma = power_sigmas(tensors, [n.spec.dim for n in own], [n.vectors for n in own])
-        targets, corrections = (
-            torch.cat(each) for each in zip(*((n.target, n.correction) for n in own), strict=True)
-        )
-        found = scale_factor(sigma, targets.abs(), corrections, own[0].spec.clip)
-        factors.update(zip(group, found.split(1), strict=True))
-    return factors
 
 
 def reshard(modules: Iterable[Any]) -> None:

@@ -19,7 +19,8 @@ from normparam.averaging.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.options import Options
 from normparam.averaging.reconciling import check_names, give_rows, match
 from normparam.averaging.tracked import Inventory, Tracked, reshard
-from normparam.averaging.update import Mirrors, Stack, not_finite
+from normparam.averaging.update import Mirrors, Stack
+from normparam.linalg.floats import not_finite
 from normparam.linalg.matrix import autocast_off
 
 Attributes = dict[tuple[str, str], Any]

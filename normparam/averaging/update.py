@@ -1,85 +1,26 @@
-"""One update: check that the live weights are finite, and blend them in with few kernels."""
+"""Moving every average towards the live model, in place and in few kernels."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, lengths, lerp_unless
+from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, flat, lerp_unless
 from normparam._torch.runtime import foreach_copy_
 from normparam.averaging.clock import Tick
 from normparam.averaging.tracked import Live, Tracked
+from normparam.linalg.floats import lerp_stochastically
 from normparam.linalg.matrix import working_dtype
-from normparam.weights.blending import is_blendable
 
 Mirrors = dict[Tracked, list[tuple[int, Tensor]]]
 """Flat tensors that are blended as a large tensor's row is, each with that row's index."""
 _SMALL = 2**14  # tensors up to this size are packed, since a call costs more than their arithmetic
 _PIECE = 2**23  # the most entries that a temporary holds
 _BATCH = 2**20  # temporaries are blended once they hold this many, while they are still in cache
-_SPAN = 2**16  # float32 values between two bfloat16 ones
-_STRIDE = 25033  # the golden section of that, which spreads neighbouring entries evenly
-_PRIME = 2**31 - 1
-
-
-def _summaries(tensors: list[Tensor]) -> Tensor:
-    """A few numbers that are all finite only if all the tensors' entries are."""
-    if not tensors[0].is_cpu:
-        return torch.stack(list(lengths(tensors, math.inf, tensors[0].dtype)))
-    # On a CPU the largest magnitude takes many times as long as a sum, and a value is free to read.
-    # Last to first, so that the blend begins with what is still in the cache.
-    sums = torch.stack([tensor.sum() for tensor in reversed(tensors)])
-    if sums.isfinite().all():
-        return sums
-    return torch.stack(
-        [end for tensor in tensors for end in tensor.aminmax()]
-    )  # a sum can overflow
-
-
-def not_finite(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A float32 scalar on `device`: 1 if any entry is a NaN or an infinity, else 0."""
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for tensor in tensors:
-        if is_blendable(tensor) and tensor.numel():
-            real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-            groups.setdefault((real.device, real.dtype), []).append(real)
-    zeros = [_summaries(group).mul_(0).sum() for group in groups.values()]
-    moved = [zero.to(device, torch.float32) for zero in zeros] or [
-        torch.zeros((), dtype=torch.float32, device=device)
-    ]
-    return sum(moved[1:], moved[0]).nan_to_num_(1.0)
-
-
-def _offset(number: int | Tensor) -> int | Tensor:
-    hashed = (number * 1103515245 + 1597334677) % _PRIME
-    for _ in range(3):
-        hashed = (hashed * hashed + 12345) % _PRIME
-    return hashed % _SPAN
-
-
-def lerp_stochastically(
-    row: Tensor, value: Tensor, share: float | Tensor, number: int | Tensor
-) -> Tensor:
-    """`lerp`, rounded up or down with the odds that leave its mean unchanged.
-
-    The noise is a hash of the update's `number` and the entry's place, so it needs no generator.
-    """
-    largest = torch.finfo(row.dtype).max
-    exact = row.float().lerp_(value.float(), share).clamp_(-largest, largest)
-    noise = torch.arange(len(row), dtype=torch.int32, device=row.device).bitwise_and_(_SPAN - 1)
-    noise.mul_(_STRIDE).add_(_offset(number)).bitwise_and_(_SPAN - 1)
-    exact.view(torch.int32).add_(noise).bitwise_and_(-_SPAN)
-    return exact.to(row.dtype)
-
-
-def flat(tensor: Tensor) -> Tensor:
-    """A dense tensor in the order of its memory."""
-    return tensor.as_strided((tensor.numel(),), (1,))
 
 
 class _Pair(NamedTuple):

@@ -1,4 +1,4 @@
-"""The estimates that a model's norms hold, for logging."""
+"""The estimates that a model's norms hold, for logging and for averaging."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from normparam._torch.lists import lists_of, members_of
 from normparam._torch.runtime import uncompiled
 from normparam._torch.wrappers import is_sharded
-from normparam.linalg.estimate import power_sigmas
+from normparam.linalg.estimate import power_sigmas, scale_factor
 from normparam.linalg.matrix import no_autocast, working_dtype
 from normparam.spectral.norm import Norm
 from normparam.weights.naming import join, layers_of
 
 STALE = 1.05
 """State is called stale when the layer's norm is this many times its target."""
+_FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
 
-def is_usual(norm: Norm, weight: Tensor) -> bool:
+def _is_usual(norm: Norm, weight: Tensor) -> bool:
     """Whether `power_sigmas` covers it."""
     return (
         norm.tracks
@@ -32,6 +33,29 @@ def is_usual(norm: Norm, weight: Tensor) -> bool:
         and (norm.vectors.dtype, norm.vectors.device)
         == (working_dtype(weight.dtype), weight.device)
     )
+
+
+def factors_of(norms: dict[int, Norm], weights: list[Tensor]) -> dict[int, Tensor]:
+    """Each norm's `factor`, which is not finite if its weight is not."""
+    factors = {}
+    groups: dict[object, list[int]] = {}
+    for at, norm in norms.items():
+        weight = weights[at]
+        kind = (weight.dtype, weight.device, norm.spec.clip, norm.target.dtype)
+        groups.setdefault(kind if _is_usual(norm, weight) else at, []).append(at)
+    for group in groups.values():
+        own, tensors = [norms[at] for at in group], [weights[at] for at in group]
+        if len(group) <= _FEW:
+            factors.update({at: norms[at].factor(weights[at]) for at in group})
+            continue
+        with no_autocast(tensors[0].device):
+            sigma = power_sigmas(tensors, [n.spec.dim for n in own], [n.vectors for n in own])
+        targets, corrections = (
+            torch.cat(each) for each in zip(*((n.target, n.correction) for n in own), strict=True)
+        )
+        found = scale_factor(sigma, targets.abs(), corrections, own[0].spec.clip)
+        factors.update(zip(group, found.split(1), strict=True))
+    return factors
 
 
 @uncompiled
@@ -70,7 +94,7 @@ def norms(model: nn.Module) -> dict[str, Tensor]:
             norm.finish_load()
         if (weight := norm.current_input()) is None:
             raise ValueError(f"FSDP1 holds {path}, so its norm cannot be read. Use FSDP2.")
-        if is_usual(norm, weight):
+        if _is_usual(norm, weight):
             groups[weight.dtype, weight.device].append((path, weight, norm.spec.dim, norm.vectors))
         else:
             sigma = norm.sigma(weight)

@@ -1,10 +1,12 @@
-"""The snapshot files of post-hoc averaging: their header, and checking a folder of them."""
+"""The snapshot files of post-hoc averaging: writing one, and checking a folder of them."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +16,11 @@ from torch import Tensor
 
 from normparam._messages import Argument, Message
 from normparam.checkpoints import native
+from normparam.checkpoints.atomic import atomically
 from normparam.checkpoints.disk.files import safetensors_library
 
 METADATA = "normparam.snapshot"
+_NAME = re.compile(r"snapshot-(\d+)-(\d+)\.safetensors")
 
 
 class Snapshot(NamedTuple):
@@ -70,6 +74,31 @@ def read_header(path: Path) -> Snapshot:
     if set(fields) != set(Snapshot._fields[1:]):
         raise ValueError(f"{path} has a damaged header. Restore it, or remove it.")
     return Snapshot(path, **fields)
+
+
+def files_in(folder: Path) -> dict[tuple[int, int], Path]:
+    """By step and index."""
+    matches = (_NAME.fullmatch(path.name) for path in folder.glob("snapshot-*"))
+    return {(int(match[1]), int(match[2])): folder / match[0] for match in matches if match}
+
+
+def is_repeat(path: Path, header: dict[str, Any]) -> bool:
+    with contextlib.suppress(ValueError):  # there is no such file, or it is damaged
+        found = read_header(path)
+        return (found.digest, found.gammas) == (header["digest"], header["gammas"])
+    return False
+
+
+def write(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    """Write one snapshot, whole or not at all, and note in `header` which one it follows."""
+    folder, index = path.parent, header["index"]
+    earlier = [at for at, own in files_in(folder) if own == index and at < header["step"]]
+    before = read_header(folder / file_name(max(earlier), index)) if earlier else None
+    run = before.run if before else header.get("run", header["digest"])
+    header.update(run=run, previous=before and [before.step, before.digest])
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomically(path) as scratch:
+        safetensors_library().torch.save_file(tensors, scratch, {METADATA: json.dumps(header)})
 
 
 def read_shapes(snapshot: Snapshot) -> dict[str, list[int]]:

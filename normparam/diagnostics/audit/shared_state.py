@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 from normparam._torch.replicas import REGISTERED
 from normparam._torch.rnn import WEIGHT_LIST
+from normparam._undo import same_random_numbers
 from normparam.weights.members import OwnMember
 from normparam.weights.naming import join
 from normparam.weights.walk import ATOMS, is_weak, slots_of, walk
@@ -125,15 +124,9 @@ def untouched(model: nn.Module, routes: list[Route]) -> Iterator[set[int]]:
         own = (module, *tables, *module.parameters(False), *module.buffers(False))
         things.update({id(item): item for item in own})
     restorers = {key: _remember(item) for key, item in things.items()}
-    devices = {t.device.index for t in things.values() if isinstance(t, Tensor) and t.is_cuda}
-    generators = [(random.setstate, random.getstate())]
-    if numpy := sys.modules.get("numpy"):
-        generators.append((numpy.random.set_state, numpy.random.get_state()))
     changed: set[int] = set()
     try:
-        with torch.random.fork_rng(devices):
+        with same_random_numbers(t.device for t in things.values() if isinstance(t, Tensor)):
             yield changed
     finally:
-        for set_state, state in generators:
-            set_state(state)
         changed.update(key for key, restore in restorers.items() if restore and restore())
