@@ -52,7 +52,7 @@ def averaging(model):
         edited[3].weight.data.mul_(0.5)
     with tempfile.TemporaryDirectory() as folder:
         posthoc.save_snapshot(average, folder)
-        found.append(posthoc.reconstruct(folder, 0.05))
+        found.append(posthoc.reconstruct(folder, 0.09))
     average.load_state_dict(snapshot(average))
     average.load_average(found[1], num_updates=3)
     average.restart()

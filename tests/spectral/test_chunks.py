@@ -243,7 +243,10 @@ def sharded(rank, shape, options):
             optimizer.step()
         mean = average.averaged_state_dict()["weight"]
         results.append([norms(each), mean.full_tensor() if each is model else mean])
-        average.copy_to_model()
+        if options.get("method") == "certified":  # which copy_to_model would rescale
+            each.load_state_dict(average.averaged_state_dict(layout="live"))
+        else:
+            average.copy_to_model()
         results[-1].append(each(torch.ones(shape)).detach())
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 

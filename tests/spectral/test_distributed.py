@@ -271,6 +271,31 @@ def _fsdp_in_and_out(rank):
         torch.testing.assert_close(full(ours), theirs)
 
 
+def _fsdp_without_model(rank, folder):
+    def make():
+        model = uneven()
+        model[4].bias.requires_grad_(False)
+        return ModelAverage(shard(model), [0.5, schedules.power_function(0.1)], 1)
+
+    average, resumed = make(), make()
+    fit(average, rank, average=average)
+    state = average.without_model().state_dict()
+    assert "frozen.4.bias" in state
+    assert_ranks_agree(state)
+    resumed.without_model().load_state_dict(state)
+    assert_same(full(resumed.averaged_state_dict(1)), full(average.averaged_state_dict(1)))
+    with pytest.raises(ValueError, match=r"swapped\(\)"):
+        average.choose(pytest.fail)
+    posthoc.save_snapshot(average, folder)
+    fit(other := make(), rank, average=other, steps=range(3))
+    with pytest.raises(FileExistsError):  # on both ranks, or one would hang
+        posthoc.save_snapshot(other, folder)
+
+
+def test_shards_are_saved_without_their_model_and_refused_on_every_rank(ranks, tmp_path):
+    ranks.run(_fsdp_without_model, tmp_path)
+
+
 def test_the_average_of_shards_goes_in_and_out(ranks):
     ranks.run(_fsdp_in_and_out)
 
