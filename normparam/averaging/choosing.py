@@ -20,7 +20,7 @@ from normparam.averaging.copies import fresh_copy
 from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.writing import write
 from normparam.checkpoints.disk import posthoc
-from normparam.checkpoints.disk.snapshots import read_folder, read_shapes
+from normparam.checkpoints.disk.snapshots import files_in, read_folder, read_shapes
 from normparam.checkpoints.mean import first_difference
 from normparam.weights.copying import fold
 
@@ -56,7 +56,14 @@ def _average(tracker: Tracker, index: int, mix: posthoc.Mix | None = None) -> nn
 
 
 def _mixes(tracker: Tracker, folder: Path) -> dict[str, posthoc.Mix]:
-    snapshots = read_folder(folder, None, False)
+    last = tracker.own_step(folder)
+    own = max((step for step, _ in files_in(folder) if step <= last), default=None)
+    snapshots = read_folder(folder, own, False)
+    if own is None:
+        raise ValueError(
+            f"{folder} has no snapshot of this run. Pass its own folder, or load the average's "
+            "state first."
+        )
     shapes = {each.name: each.shape for each in tracker.tensors if each.policy != "excluded"}
     if difference := first_difference(shapes, read_shapes(snapshots[-1])):
         raise ValueError(f"{snapshots[-1].path} is not of this model: {difference}. Pass its own.")

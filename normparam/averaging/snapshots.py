@@ -23,15 +23,16 @@ def _make_room(tracker: Tracker, path: Path, header: dict[str, Any], writes: boo
     Those of a resumed run's lost steps are moved aside. Any others are refused, on every rank.
     """
     folder, resumed = path.parent, tracker.snapshot_steps.get(None)
-    own = tracker.snapshot_steps.get(folder.resolve(), resumed or 0)
+    own = tracker.own_step(folder)
     others = [
         other for (step, _), other in sorted(snapshots.files_in(folder).items()) if step > own
     ]
     others = others if writes and not snapshots.is_repeat(path, header) else []
     if tracker.inventory.on_any_rank(torch.tensor(float(bool(others) and resumed is None))):
         raise FileExistsError(
-            f"{folder} holds snapshots that this run did not write. Give each run its own folder, "
-            "or load the average's state first to resume one. Under DDP, save on one rank."
+            f"{folder} holds snapshots that this run did not write. Give each run, and each "
+            "restart(), its own folder; or load the average's state first to resume one. Under "
+            "DDP, save on one rank."
         )
     if others:
         aside = Path(tempfile.mkdtemp(prefix=f"abandoned-after-{own}-", dir=folder))

@@ -60,7 +60,7 @@ class Tracker:
         self.generation = 0
         """Goes up whenever the live model's tensors change in name, shape, dtype or device."""
         self.snapshot_steps: dict[Path | None, int] = {}
-        """Up to which step a folder's snapshots are this run's; under None, where it resumed."""
+        """The last step written to each folder; and under None, the step of a resume."""
         self.lost: str | None = None
         """Why the averages do not fit the live model, if they do not."""
         self._block: str | None = None
@@ -308,6 +308,10 @@ class Tracker:
     def _are_finite(self, values: Sequence[Tensor]) -> bool:
         """On every rank. Waits for the device."""
         return not self.inventory.on_any_rank(not_finite(values, torch.device("cpu")))
+
+    def own_step(self, folder: Path) -> int:
+        """Up to which step the snapshots in `folder` are this run's."""
+        return self.snapshot_steps.get(folder.resolve(), self.snapshot_steps.get(None, 0))
 
     def resume(self, changes: Mapping[Tracked, Tensor], clock: Clock) -> None:
         """Go on from stored averages."""

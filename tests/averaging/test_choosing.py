@@ -1,5 +1,6 @@
 """`choose` scores the live model and the averages, and keeps the best."""
 
+import copy
 import math
 import pickle
 import random
@@ -163,6 +164,13 @@ def test_post_hoc_widths_are_those_that_the_snapshots_can_give(tmp_path, dtype):
     assert 3 < len(expected) < 8
 
 
+def test_a_resumed_run_is_not_offered_the_steps_that_it_lost(tmp_path):
+    record(tmp_path / "run")
+    resumed = copy.deepcopy(record(tmp_path / "part", steps=(5, 10)))
+    scores = resumed.choose(held_out, snapshots=tmp_path / "run").scores
+    assert scores["width 0.05"] == pytest.approx(scores["average-1"], rel=1e-6)
+
+
 def test_post_hoc_widths_of_an_adapter(tmp_path):
     average = ModelAverage(mlp(), include="2")
     train(
@@ -209,8 +217,14 @@ def test_a_bad_score(score, message):
 
 
 def test_a_bad_folder_is_refused_before_any_scoring(tmp_path):
-    record(tmp_path / "other")
-    with pytest.raises(ValueError, match="not of this model"):
-        trained().choose(pytest.fail, snapshots=tmp_path / "other")
+    restarted = record(tmp_path / "other")
+    restarted.restart()
+    for average, message in [
+        (record(tmp_path / "own", seed=1), "no snapshot of this run"),
+        (restarted, "no snapshot of this run"),
+        (copy.deepcopy(trained()), "not of this model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            average.choose(pytest.fail, snapshots=tmp_path / "other")
     with pytest.raises(FileNotFoundError, match="not a folder"):
         trained().choose(pytest.fail, snapshots=tmp_path / "none")
