@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from normparam._torch.fused import flat
 from normparam._torch.hooks import Transient
-from normparam._torch.modules import buffers_of, call_hooks_of, parameters_of
+from normparam._torch.modules import buffers_of, call_hooks_of, children_of, parameters_of
 from normparam._torch.runtime import is_capturing
 from normparam.averaging import edits
 from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes, override
@@ -33,15 +33,13 @@ def _frozen(model: nn.Module) -> nn.Module:
     return model
 
 
-def _outline(model: nn.Module) -> list[object]:
-    return [
-        (path, type(layer), [name for name, p in parameters_of(layer).items() if p is not None])
-        for path, layer in layers_of(model, repeats=True)
-    ]
+def _outline(layers: Mapping[str, nn.Module]) -> list[int]:
+    """Changes when a layer is replaced, added or removed."""
+    return [id(child) for layer in layers.values() for child in children_of(layer).values()]
 
 
 def _form(tensor: Tensor) -> object:
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_inference()
 
 
 class Copy:
@@ -74,7 +72,7 @@ class Copy:
         self._layers_alive = len(layers)
         self._mirrors_wanted: bool | None = None
         self._inherited = {key for m in layers.values() for t in call_hooks_of(m) for key in t}
-        self._structure, self._outline = Structure(tracker), _outline(model)
+        self._structure, self._outline = Structure(tracker), _outline(layers)
         self._own_modes = any(map(has_own_modes, layers.values()))
         self._hooked = [path for path, layer in layers.items() if computed_in(layer, pruned=True)]
         self._attributes = AttributeSync(tracker, layers)
@@ -193,20 +191,29 @@ class Copy:
 
     def is_untouched(self, tracker: Tracker, updating: bool) -> bool:
         """Whether there is nothing to keep or let go. An update need not know of the mirrors."""
+        layers = self._alive()
         return (
             (not self.mirrors or (updating and not self._structure.has_changed(tracker)))
-            and len(self._alive()) == self._layers_alive
+            and len(layers) == self._layers_alive
+            and (self.model() is None or _outline(layers) == self._outline)
             and self._baseline.fits(self._editable())
             and not self._baseline.written()
         )
 
-    def take_edits(self, tracker: Tracker) -> dict[str, Tensor | None]:
-        """The tensors that the user has changed, or taken away. Dropped layers are let go."""
+    def take_edits(self, tracker: Tracker) -> dict[str, Tensor] | None:
+        """The tensors that the user has changed; None if layers were. Dropped ones are let go."""
         layers, tensors = self._alive(), self._editable()
         names = self._baseline.changed(tensors)
         with self._in_train_mode() if names else contextlib.nullcontext():
             found = {name: tensors[name].clone() for name in names if name in tensors}
-        gone = [name for name in names - found.keys() if name.rpartition(".")[0] in layers]
+            is_merged = bool(names and edits.merged_in(layers.values()))
+        is_reshaped = self.model() is not None and _outline(layers) != self._outline
+        if (
+            is_merged
+            or is_reshaped
+            or any(n.rpartition(".")[0] in layers for n in names - {*found})
+        ):
+            return None
         for name, (table, key) in self._slots.items():
             if name.rpartition(".")[0] not in layers:
                 own = {} if table.get(key) is None else {key: table[key]}
@@ -215,16 +222,15 @@ class Copy:
         self._layers_alive, self._mirrors_wanted = len(layers), None
         del tensors
         self.note(tracker)
-        return found | dict.fromkeys(gone)
+        return found
 
-    def keep(self, tracker: Tracker, found: Mapping[str, Tensor | None]) -> None:
+    def keep(self, tracker: Tracker, found: Mapping[str, Tensor] | None) -> None:
         """Put what `take_edits` found into the average, or raise."""
-        model, changes = self.model(), {}
-        is_rebuilt = model is not None and _outline(model) != self._outline
+        if found is None or not found.keys() <= tracker.inventory.by_name.keys():
+            raise ValueError("Its layers were changed, as by pruning, fusing or merging.")
+        changes = {}
         for name, new in found.items():
-            tracked = tracker.inventory.by_name.get(name)
-            if is_rebuilt or new is None or tracked is None:
-                raise ValueError(f"{name} was changed together with the layers, as by a merge.")
+            tracked = tracker.inventory.by_name[name]
             old = tracker.value(tracked, self.index, cast=False).to(new)
             if self._own_modes and edits.is_rounding(new, old):
                 continue

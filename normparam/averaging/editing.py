@@ -12,7 +12,7 @@ from normparam._torch.wrappers import local
 from normparam._undo import Undo
 from normparam.averaging.attributes import caches_of, override
 from normparam.averaging.copies import fresh_copy
-from normparam.averaging.edits import is_editable, keep
+from normparam.averaging.edits import is_editable, keep, merged_in
 from normparam.averaging.swapping import swapped
 from normparam.averaging.tracked import Inventory
 from normparam.averaging.tracker import Attributes, Tracker
@@ -56,9 +56,14 @@ def editing(tracker: Tracker, index: int) -> Iterator[nn.Module]:
         if not is_live:
             tracker.block("editing()", undo)
         before = {name: tensor.clone() for name, tensor in _tensors(tracker, model).items()}
-        settings = _settings(model)
+        settings, layers = _settings(model), [*model.modules(), *merged_in(model.modules())]
         yield model
         model.train(training)  # a layer may merge weights in one mode
+        if layers != [*model.modules(), *merged_in(model.modules())]:
+            raise ValueError(
+                "The edited model was not kept: its layers were replaced or merged. Do that to "
+                "copy.deepcopy(average.averaged_model)."
+            )
         after = {name: tensor.clone() for name, tensor in _tensors(tracker, model).items()}
         changed = {k: v for k, v in _settings(model).items() if settings.get(k, v) != v}
         if is_live:

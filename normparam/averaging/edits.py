@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normparam._torch.wrappers import local
 from normparam.averaging.tracked import Tracked
@@ -17,6 +17,11 @@ def is_editable(tracked: Tracked) -> bool:
     raw = local(tracked.identity).data
     is_range = tracked.policy == "live" and hasattr(tracked.layer, "calculate_qparams")
     return tracked.is_dense and type(raw) is Tensor and not raw.is_meta and not is_range
+
+
+def merged_in(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those that have added an adapter to their weight, which the average would then add again."""
+    return [layer for layer in layers if getattr(layer, "merged", None) is True]
 
 
 def keep(tracker: Tracker, index: int, edits: Mapping[Tracked, tuple[Tensor, Tensor]]) -> set[str]:
@@ -52,8 +57,7 @@ def check_takes_edit(tracker: Tracker, index: int, weight: Tracked) -> None:
     clock = tracker.clock
     if not weight.raw().requires_grad:
         raise ValueError(
-            f"{weight.name} is frozen, so it may have had an adapter merged into it. If you mean "
-            "to change it, do so inside `with average.editing() as model:`."
+            f"{weight.name} is frozen. To change it, use `with average.editing() as model:`."
         )
     if clock.kept(tracker.options, clock.updates + 1)[index] == 0:
         raise ValueError(

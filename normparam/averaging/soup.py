@@ -50,8 +50,8 @@ def _check_have_a_mean(members: Sequence[nn.Module], states: Sequence[State]) ->
         if all(any(not torch.equal(s[k].to(first[k]), first[k]) for s in states) for k in factors):
             raise ValueError(
                 f"{factors[0]} is a factor of an adapter, and the mean of each factor is not the "
-                f"mean of the adapters. {lora.MERGE_FIRST} Or use `normparam average` on their "
-                "folders, which is exact."
+                "mean of the adapters. Pass each model's merge_and_unload(), or use `normparam "
+                "average` on their folders, which is exact."
             )
 
 

@@ -56,7 +56,8 @@ def write(
             computed.append((own.name, own.computed, own.placed(value.to(own.device, own.dtype))))
     for _, each, value in computed:
         each.write(value)
-    copy_all(plain, sources)  # last, so that it wins where it is also a computed weight's raw one
+    with torch.inference_mode():  # the model may have been cast in it
+        copy_all(plain, sources)  # last, so that it wins where it is a computed weight's raw one
     if fit == "afresh":
         refit_all(layers)
     norms = [m for _, each, _ in computed for m in each.steps() if isinstance(m, Norm)]

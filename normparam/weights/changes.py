@@ -19,7 +19,7 @@ def _places(tensors: Mapping[str, Tensor]) -> list[object]:
 
 def _is_cast(new: Tensor, old: Tensor) -> bool:
     """Whether `new` is `old` itself, or moved or cast, perhaps to 16 bits and back."""
-    if (new.data_ptr(), new.stride()) == (old.data_ptr(), old.stride()):
+    if new.is_meta or (new.data_ptr(), new.stride()) == (old.data_ptr(), old.stride()):
         return True
     ways = [old.dtype] + [torch.float16, torch.bfloat16] * old.is_floating_point()
     return any(torch.equal(new, old.to(way).to(new)) for way in ways)
@@ -36,9 +36,10 @@ class Baseline:
     def __init__(self, tensors: Mapping[str, Tensor], twins: Mapping[str, Tensor]) -> None:
         self._memories = {name: tensor.data for name, tensor in tensors.items()}
         self._places, self._twins = _places(tensors), twins
-        device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
+        read = {name: t for name, t in tensors.items() if name not in twins and not t.is_meta}
+        device = next((tensor.device for tensor in read.values()), torch.device("cpu"))
         near, others = list[tuple[str, Tensor]](), list[tuple[str, Tensor]]()
-        for name in tensors.keys() - twins.keys():
+        for name in read:
             data = flat(self._memories[name]).view(torch.uint8)
             parts = [data]
             if len(data) > _LARGE:

@@ -184,8 +184,9 @@ def masked():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (fuse, "together with the layers"),
-        (lambda m: prune.l1_unstructured(m[2], "weight", 0.5), "together with the layers"),
+        (fuse, "layers were changed"),
+        (lambda m: m.__setitem__(4, nn.Linear(150, 3)), "layers were changed"),
+        (lambda m: prune.l1_unstructured(m[2], "weight", 0.5), "layers were changed"),
         (lambda m: m[0].bias.data.add_(1), "0.bias is not stored"),
         (lambda m: m.head_mask[0].zero_(), "head_mask is not stored"),
         (lambda m: m[4].bias.data.add_(1), r"4.bias is frozen.*editing\(\)"),
@@ -211,16 +212,41 @@ def test_an_edit_that_cannot_be_kept_is_refused_once_and_changes_nothing(edit, m
 
 @pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
 @pytest.mark.parametrize("include", [None, "*lora*"])
-def test_pefts_merge_never_reaches_the_average(merge, include):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_pefts_merge_never_reaches_the_average(merge, include, frozen):
     config = peft.LoraConfig(target_modules=["2"], init_lora_weights=False)
-    average = trained(peft.get_peft_model(plain_mlp(150), config), include=include)
+    model = peft.get_peft_model(plain_mlp(150), config)
+    average = trained(model if frozen else model.requires_grad_(), include=include)
     held, before = average.averaged_model, snapshot(average)
     expected = held(X)
     getattr(held, merge)()
     with pytest.raises(RuntimeError, match="cannot be kept"):
         average.state_dict()
+    with pytest.raises(ValueError, match="replaced or merged"), average.editing() as edited:
+        getattr(edited, merge)()
     assert_same(snapshot(average), before)
     torch.testing.assert_close([held(X), average.averaged_model(X)], [expected] * 2)
+
+
+def test_a_layer_that_is_replaced_in_a_model_that_nobody_holds_is_refused_at_the_next_update():
+    average = trained(plain_mlp())
+    average.averaged_model[1] = nn.Identity()
+    with pytest.raises(RuntimeError, match="layers were changed"):
+        average.update_average()
+    assert type(average.averaged_model[1]) is nn.Tanh
+
+
+@pytest.mark.parametrize("to", [torch.bfloat16, torch.float32, "meta"])
+def test_a_cast_in_inference_mode_or_a_move_to_meta_does_not_stop_training(to):
+    watched, alone = (trained(normalizing(150)) for _ in range(2))
+    held = watched.averaged_model
+    with torch.inference_mode():
+        held.double().to(to)
+    for average in (watched, alone):
+        train(average, 3, after=average.update_average)
+    assert_same(watched.state_dict(), alone.state_dict())
+    if to != "meta":
+        assert_same(held[2].weight, alone.averaged_model[2].weight.to(to))
 
 
 @pytest.mark.parametrize("beta", [None, 0.999])
