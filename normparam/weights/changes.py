@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normparam._torch.fused import flat
 
-_WORDS = 509  # a prime, so that entries which trade places seldom share a sum
+_WORDS = 2039  # a prime, so that entries which trade places seldom share a sum
 _LARGE = 2**16  # bytes
 
 
@@ -51,11 +51,15 @@ class Baseline:
         self._names = [name for name, _ in (*near, *others)]
         self._near, self._others = [part for _, part in near], [part for _, part in others]
         self._seen = torch.empty(0, dtype=torch.uint8, device=device)
+        # Whole words compare eight times as fast as bytes.
+        self._padding = self._seen.new_zeros(
+            -sum(len(p) for _, p in near + others if p.ndim == 1) % 8
+        )
         self.note()
 
     def _look(self) -> list[Tensor]:
         sums = (part.sum(0).view(torch.uint8) if part.ndim == 2 else part for part in self._others)
-        return self._near + [part.to(self._seen.device) for part in sums]
+        return [*self._near, *(part.to(self._seen.device) for part in sums), self._padding]
 
     def note(self) -> None:
         if self._names:
@@ -68,9 +72,11 @@ class Baseline:
     def written(self) -> set[str]:
         """Those whose memory has been written, but for those with twins. Waits for the device."""
         now = self._look()
-        if not now or torch.equal(torch.cat(now), self._seen):
+        if not self._names or torch.equal(
+            *(t.view(torch.int64) for t in (torch.cat(now), self._seen))
+        ):
             return set()
-        parts = zip(self._names, now, self._seen.split([*map(len, now)]), strict=True)
+        parts = zip(self._names, now, self._seen.split([*map(len, now)]), strict=False)
         return {name for name, new, old in parts if not torch.equal(new, old)}
 
     def changed(self, tensors: Mapping[str, Tensor]) -> set[str]:
