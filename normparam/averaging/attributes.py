@@ -37,7 +37,10 @@ class Structure:
 
 
 def has_own_modes(layer: nn.Module) -> bool:
-    return type(layer).train is not nn.Module.train and not isinstance(layer, Parametrization)
+    """Whether its `train` may change weights. That of transformers' models only picks kernels."""
+    train = type(layer).train
+    is_plain = train is nn.Module.train or train.__module__ == "transformers.modeling_utils"
+    return not is_plain and not isinstance(layer, Parametrization)
 
 
 def caches_of(layer: nn.Module) -> dict[str, Any]:
