@@ -54,6 +54,12 @@ def is_flattened(plist: nn.Module) -> bool:
     return any(hasattr(parameter, "_fsdp_flattened") for parameter in table.values())
 
 
+def is_under_fsdp1(layer: nn.Module) -> bool:
+    """FSDP2 sets the second mark too, but always to True."""
+    is_marked = any(hasattr(each, "_fsdp_flattened") for each in layer._parameters.values())
+    return is_marked or vars(layer).get("_fsdp_use_orig_params") is False
+
+
 def is_fsdp(module: nn.Module) -> bool:
     return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
 

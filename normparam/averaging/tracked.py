@@ -20,7 +20,7 @@ from normparam._torch.modules import (
     parameters_of,
     pre_hooks_of,
 )
-from normparam._torch.wrappers import from_local, is_fsdp, is_sharded, local
+from normparam._torch.wrappers import from_local, is_fsdp, is_sharded, is_under_fsdp1, local
 from normparam.averaging.options import Policy
 from normparam.linalg.state import State
 from normparam.spectral.estimates import factors_of
@@ -150,6 +150,13 @@ class Inventory:
     """One model's tracked tensors, with enough of its structure to notice when that changes."""
 
     def __init__(self, model: nn.Module, folded: bool) -> None:
+        self.modules = modules = list(model.modules())
+        if any(map(is_under_fsdp1, modules)):
+            raise ValueError(
+                "The model is sharded by FSDP1, which leaves no whole weight to average. Use FSDP2 "
+                "(fully_shard, ModelParallelStrategy in Lightning, or fsdp_version=2 in "
+                "accelerate), or average checkpoints with `normparam average`."
+            )
         found: dict[object, Tracked] = {}
         self._ties: list[tuple[dict[str, Any], str, Tracked]] = []
         for path, layer in layers_of(model, repeats=True, insides=not folded):
@@ -162,7 +169,6 @@ class Inventory:
                         self._ties.append((table, attribute, first))
         self.tensors = list(found.values())
         self.by_name = {name: each for each in self.tensors for name in each.names}
-        self.modules = modules = list(model.modules())
         self.fsdp: list[Any] = [module for module in modules if is_fsdp(module)]
         raws = (each.identity for each in self.tensors)
         self._meshes = dict.fromkeys(raw.device_mesh for raw in raws if is_sharded(raw))
