@@ -48,8 +48,7 @@ def main(argv: list[str] | None = None) -> None:
     train, held = passages(tokenizer)
     losses = {"Before fine-tuning": loss_on(model, held)}
 
-    # The Trainer is left with the live weights here, so that all three can be compared.
-    callback = ModelAverageCallback(evaluate_average=False)
+    callback = ModelAverageCallback()
     settings = TrainingArguments(
         str(args.out),
         max_steps=args.steps,

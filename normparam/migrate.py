@@ -65,5 +65,25 @@ def folded_rows(model: nn.Module, rows: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def callback_core(state: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a pickled `CallbackCore`. Release 0.2 had `_swap`, and no `_left`."""
-    return {"_left": None} | {name: value for name, value in state.items() if name != "_swap"}
+    """The attributes of a pickled `CallbackCore`. Up to 0.3, only three are worth keeping."""
+    if "noted" in state:
+        return state
+    fresh: dict[str, Any] = {"optimizer": None, "has_stepped": False, "noted": None, "_handles": []}
+    return fresh | {name: state[name] for name in ("arguments", "average", "loaded")}
+
+
+def callback(state: dict[str, Any], own: Any) -> None:
+    """Fill a trainer's callback from its pickle. Up to 0.3, it is built again from its settings."""
+    if "_is_save_given" in state:
+        vars(own).update(state)
+        return
+    save = "live" if state.get("_adds_folders") else state.get("_saves")
+    save = "average" if state.get("_saves_average") else save
+    evaluate = state.get("_evaluates", state.get("_evaluate_average"))
+    names = ("_submodule", "_optimizer_index", "_chooses")
+    own.__init__(save=save, evaluate_average=evaluate)
+    vars(own).update({name: state[name] for name in names if name in state})
+    core = vars(own)["_core"] = state.get("_core", state.get("_keeper", vars(own)["_core"]))
+    if "_arguments" in state:  # 0.1 had no core
+        core.arguments, core.average = state["_arguments"], state["average"]
+        core.loaded = state["_loaded"]

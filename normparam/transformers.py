@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
+import copy
 import functools
-import re
+import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -19,12 +20,14 @@ except ImportError as error:
         "normparam.transformers needs transformers. Install normparam[transformers]."
     ) from error
 
+from normparam import migrate
 from normparam._torch.frames import trainer_call
 from normparam._torch.wrappers import unwrap
-from normparam._undo import same_random_numbers
+from normparam._undo import Undo, same_random_numbers, set_aside, shadow
 from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage, tracker_of
-from normparam.averaging.callbacks import CallbackCore, Evaluate, Save, load_live, shadowed
+from normparam.averaging.callbacks import TWIN, CallbackCore, Evaluate, Save, load_live
+from normparam.averaging.choosing import name_of
 from normparam.averaging.options import Beta
 from normparam.averaging.swapping import copy_to_model
 from normparam.checkpoints.containers import TRAINER_FILE
@@ -90,27 +93,114 @@ def _resumed(folder: str | None) -> Stored | None:
     return None
 
 
-def _is_the_averages(metric: str, history: list[Mapping[str, Any]]) -> bool:
-    """Whether the logs have `metric` as the average's twin of another."""
+def _scored_average(metric: str, history: list[Mapping[str, Any]]) -> int | None:
+    """Which average's twin of another metric the logs have under this name, if any's."""
     name = metric if metric.startswith("eval_") else f"eval_{metric}"
-    twins = [name[: at.start()] + name[at.end() :] for at in re.finditer("_average(?=_)", name)]
-    return any(name in row and twin in row for row in history for twin in twins)
+    for at in TWIN.finditer(name):
+        if any(name in row and name[: at.start()] + name[at.end() :] in row for row in history):
+            return int(at[1] or 0)
+    return None
+
+
+def _check_generates_here(args: Any) -> None:
+    if getattr(args, "use_vllm", False):
+        raise ValueError(
+            "vLLM keeps its own copy of the weights, so after scoring the average it could go on "
+            "generating from it. Pass evaluate_average=False to ModelAverageCallback."
+        )
+
+
+def _evaluate_unseen(trainer: Any, evaluate: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    """The result and the logged rows, from a Trainer with no callbacks and a folder of its own."""
+    args, state = copy.copy(trainer.args), copy.copy(trainer.state)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        callbacks.unseen(trainer.model, args.device) as undo,
+    ):
+        for folder in filter(Path.is_dir, Path(args.output_dir).glob("*")):
+            Path(scratch, folder.name).mkdir()
+        set_aside(undo, trainer, vars(trainer).keys() - {"train_dataset", "eval_dataset"})
+        set_aside(undo, trainer.data_collator)
+        shadow(undo, trainer.callback_handler, callbacks=[])
+        args.output_dir, args.report_to, args.dataloader_persistent_workers = scratch, [], False
+        trainer.args, trainer.state, state.log_history = args, state, []
+        trainer.control = copy.copy(trainer.control)
+        return evaluate(), state.log_history
+
+
+class _Twins:
+    """The averages' metrics, which wait for the live model's evaluation to log its own."""
+
+    def __init__(self, trainer: Any, data: Any, prefix: str) -> None:
+        data = trainer.eval_dataset if data is None else data
+        sets = [f"{prefix}_{name}" for name in data] if isinstance(data, dict) else []
+        self._prefixes = [*sorted(sets, key=len, reverse=True), prefix, "eval"]
+        self.returned: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        """By the live metric's name. So are the logged ones, which keep their order too."""
+        self._logged: dict[str, dict[str, list[Any]]] = collections.defaultdict(dict)
+        self.names: set[str] = set()
+
+    def _named(self, metrics: Mapping[str, Any], index: int) -> list[tuple[str, str, Any]]:
+        found = []
+        for key, value in metrics.items():
+            if prefix := next((each for each in self._prefixes if key.startswith(f"{each}_")), ""):
+                found.append((key, f"{prefix}_{name_of(index)}{key[len(prefix) :]}", value))
+        self.names.update(twin for _, twin, _ in found)
+        callbacks.check_twins(self.names, metrics)
+        return found
+
+    def add(self, index: int, returned: Mapping[str, Any], rows: list[Any]) -> None:
+        for key, twin, value in self._named(returned or {}, index):
+            self.returned[key][twin] = value
+        for row in rows:
+            for key, twin, value in self._named(row, index):
+                self._logged[key].setdefault(twin, []).append(value)
+
+    def of(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return {twin: value for key in metrics for twin, value in self.returned[key].items()}
+
+    def take(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            twin: left.pop(0) for key in row for twin, left in self._logged[key].items() if left
+        }
+
+
+class _SearchMetrics(dict[str, Any]):
+    """A search may add up all the metrics that it finds. So it gets a twin only by its name."""
+
+    twins: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.twins[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, self.twins.get(name, default))
+
+    def copy(self) -> _SearchMetrics:
+        return copy.copy(self)
+
+
+def _through_callback(name: str, trainer: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for each in trainer.callback_handler.callbacks:
+        if isinstance(each, ModelAverageCallback):
+            return getattr(each, name)(trainer, run, *args, **kwargs)
+    return run(*args, **kwargs)
 
 
 class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
     """Keep a `ModelAverage`, as `.average`, through training, checkpoints and resumes.
 
-    It updates once per real optimizer step. Each checkpoint gains a file from which a resumed run
-    goes on. By default the first average is what the Trainer evaluates, saves and is left with.
+    It updates once per real optimizer step. By default the run is as it would be without it, but
+    that the logs gain `eval_average_loss` and the like, and each saved model an `average/` folder.
 
     Args:
         beta: as for `ModelAverage`, and so are `start_iteration` and `options`. Frozen
             parameters are left out, unless `include` or `exclude` is given.
-        save: "live" leaves the run as it would be without us, and adds an `average/` folder to
-            each checkpoint and each `save_model`. "average" saves that in the model's place. By
-            default, what `evaluate_average` scores under the usual names.
-        evaluate_average: False evaluates the live weights. "both" does too, and logs the average's
-            metrics beside theirs, as `eval_average_loss` and so on.
+        save: "average" saves the first average in the model's place, and leaves the model with it
+            when training ends. By default "live", unless `evaluate_average` is True.
+        evaluate_average: True scores the first average under the usual names, and False the live
+            weights. "both" scores the live weights, and each average under names of its own. By
+            default True under `save="average"`, and otherwise "both".
     """
 
     def __init__(
@@ -119,185 +209,186 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         start_iteration: int = 0,
         *,
         save: Save = None,
-        evaluate_average: Evaluate = True,
+        evaluate_average: Evaluate = None,
         **options: Any,
     ) -> None:
-        self._evaluates = evaluates = callbacks.check_choices(save, evaluate_average)
+        self._saves, self._evaluates = callbacks.modes(save, evaluate_average, usual="live")
         self._core = CallbackCore(beta=beta, start_iteration=start_iteration, **options)
-        self._saves_average = save == "average" or (save is None and evaluates is True)
-        self._adds_folders = save == "live" or (save is None and evaluates == "both")
+        self._is_save_given, self._is_saving = save is not None, False
         self._chooses = not options.keys() & {"include", "exclude"}
-        self._undo = contextlib.ExitStack()
-        self._has_ended = False
+        self._twins: _Twins | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_keeper" in state:  # from release 0.2
-            ModelAverageCallback.__init__(self, evaluate_average=state.pop("_evaluate_average"))
-            self._core = state.pop("_keeper")
-        self.__dict__.update(state)
+        migrate.callback(state, self)
 
     @property
     def average(self) -> ModelAverage | None:
         return self._core.average
 
-    def on_train_begin(
-        self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
-    ) -> None:
-        self._undo.close()
-        (trainer, folder), core = _running(), self._core
-        if sum(isinstance(c, ModelAverageCallback) for c in trainer.callback_handler.callbacks) > 1:
+    def _check(self, args: Any, others: list[Any]) -> None:
+        if any(isinstance(each, ModelAverageCallback) for each in others):
             raise ValueError(
                 "A Trainer takes one ModelAverageCallback. For several averages, give it a list "
                 "as beta."
             )
+        metric = args.metric_for_best_model or ""
+        is_by_average = self._evaluates == "both" and TWIN.search(metric)
+        if is_by_average and not self._is_save_given and args.save_strategy != "no":
+            raise callbacks.other_model_saved(metric, "averaged", "live")
+        if self._evaluates and (args.eval_strategy != "no" or args.eval_on_start):
+            _check_generates_here(args)
+
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
+    ) -> None:
+        (trainer, folder), core = _running(), self._core
+        others = [each for each in trainer.callback_handler.callbacks if each is not self]
+        self._check(args, others)
         stored = _resumed(folder) or Stored({}, {})
         if self._chooses:
             core.arguments["exclude"] = _fixed_in(model, optimizer)
         load_live(model, stored.live)
-        core.average, core.loaded, self._has_ended = None, stored.average, False
-        core.forget_weights()
+        core.average, core.loaded = None, stored.average
         core.attach(model, optimizer)
-        self._undo.callback(core.detach)
-        # No event comes before an evaluation or a save.
-        self._wrap(trainer, "save_model", self._save)
-        if self._evaluates is True:
-            self._wrap(trainer, "predict", self._on_average)
-        if self._evaluates:
-            self._wrap(
-                trainer, "evaluate", self._on_average if self._evaluates is True else self._both
-            )
+        # Loggers come first by default, and would miss our metrics and the final weights.
+        trainer.callback_handler.callbacks = [self, *others]
+        # No event comes before a save, an evaluation or a prediction.
+        names = ["save_model", "evaluate", "predict"]
+        for name in names[: 3 if self._evaluates is True else 2 if self._evaluates else 1]:
+            callbacks.detour(trainer, name, functools.partial(_through_callback, f"_{name}"))
 
-    def _wrap(self, trainer: Any, name: str, around: Callable[..., Any]) -> None:
-        method = getattr(trainer, name)
+    def on_step_end(self, *args: Any, optimizer: Any, **_: Any) -> None:
+        """LOMO and its like move the weights in the backward pass, and their `step` never runs."""
+        core = self._core
+        is_done = core.has_stepped or getattr(optimizer, "step_was_skipped", False)
+        if core.average is not None and not is_done:
+            core.average.update_average()
+        core.has_stepped = False
 
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._still_applies(trainer):
-                return around(trainer, method, *args, **kwargs)
-            self._undo.close()
-            return method(*args, **kwargs)
-
-        self._undo.enter_context(shadowed(trainer, name, wrapper))
-
-    def _still_applies(self, trainer: Any) -> bool:
+    def _applies(self, trainer: Any) -> bool:
         """No event tells of a run that was interrupted, nor of weights that are loaded after it."""
-        if not self._has_ended:
-            return (trainer_call() or [None])[0] is trainer
-        own = None if self.average is None else self.average.module
-        if own is not None and unwrap(own) is unwrap(trainer.model) and self._core.is_of(own):
-            return True
-        warnings.warn(
-            "The model's weights have changed since train(), so its average is no longer "
-            "evaluated or saved beside it. It is still the callback's .average.",
-            stacklevel=3,
-        )
-        return False
+        core = self._core
+        if core.average is None or unwrap(core.average.module) is not unwrap(trainer.model):
+            return False
+        if core.noted is None:
+            return core.optimizer is not None and (trainer_call() or [None])[0] is trainer
+        if not core.is_of(core.average.module):
+            core.noted = None
+            warnings.warn(
+                "The model's weights have changed since train(), so its average is no longer "
+                "evaluated or saved beside it. It is still the callback's .average.",
+                stacklevel=4,
+            )
+        return core.noted is not None
 
-    def _on_average(self, trainer: Any, run: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        callbacks.to_eval_point([trainer.optimizer])
-        if self._has_ended:
-            self._core.note_weights()  # which that may have moved
+    def _before_scoring(self, trainer: Any) -> None:
+        _check_generates_here(trainer.args)
+        if callbacks.to_eval_point([trainer.optimizer]) and self._core.noted is not None:
+            self._core.note_weights()
+
+    def _predict(self, trainer: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluates is not True or not self._applies(trainer):
+            return run(*args, **kwargs)
+        self._before_scoring(trainer)
         with self._core.evaluating():
-            return run(*args, **kw)
+            return run(*args, **kwargs)
 
-    def _both(self, trainer: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Score the average unseen, and add its metrics to those that the live model logs."""
+    def _evaluate(self, trainer: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluates != "both":
+            return self._predict(trainer, run, *args, **kwargs)
+        if self._twins is not None or not self._applies(trainer):  # called again for each set
+            return run(*args, **kwargs)
         given = dict(zip(("eval_dataset", "ignore_keys", "metric_key_prefix"), args, strict=False))
         given |= kwargs
-        data, prefix = given.get("eval_dataset"), f"{given.get('metric_key_prefix', 'eval')}_"
-        if isinstance(trainer.eval_dataset if data is None else data, dict):
-            return run(*args, **kwargs)  # which calls this again for each
-        with (
-            same_random_numbers([trainer.args.device]),
-            shadowed(trainer, "log", lambda *_, **__: None),
-            shadowed(trainer.callback_handler, "call_event", lambda *_, **__: trainer.control),
-        ):
-            metrics = self._on_average(trainer, run, *args, **kwargs)
-        added = {
-            key.replace(prefix, f"{prefix}average_", 1): value
-            for key, value in metrics.items()
-            if key.startswith(prefix)
-        }
-        for key in added.keys() & metrics.keys():
-            raise ValueError(
-                f"{key} would name both a metric and the average's. Rename that metric."
-            )
-        log = trainer.log
+        twins = _Twins(trainer, given.get("eval_dataset"), given.get("metric_key_prefix", "eval"))
+        self._before_scoring(trainer)
+        for index in range(self._core.count):
+            with self._core.evaluating(index):
+                twins.add(index, *_evaluate_unseen(trainer, lambda: run(*args, **kwargs)))
+        with Undo() as undo:
+            shadow(undo, self, _twins=twins)
+            metrics = run(*args, **kwargs)
+        if metrics:
+            metrics.update(twins.of(metrics))
+        if metrics and trainer.hp_search_backend is not None:
+            metrics = _SearchMetrics(metrics)
+            metrics.twins = {name: metrics.pop(name) for name in twins.names & metrics.keys()}
+        return metrics
 
-        def log_both(logs: dict[str, Any], *rest: Any, **options: Any) -> None:
-            logs.update(added if logs.keys() & metrics.keys() else {})
-            log(logs, *rest, **options)
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+        added = {} if self._twins is None else self._twins.take(logs)
+        for row in (logs, state.log_history[-1]) if added else ():
+            row.update(added)
 
-        with shadowed(trainer, "log", log_both):
-            return run(*args, **kwargs) | added
+    def on_evaluate(self, *args: Any, metrics: Any = None, **_: Any) -> None:
+        if self._twins is not None and metrics:
+            metrics.update(self._twins.of(metrics))
 
-    def _save(
-        self,
-        trainer: Any,
-        save: Callable[..., None],
-        /,
-        output_dir: str | None = None,
-        *rest: Any,
-        **kwargs: Any,
+    def _save_model(
+        self, trainer: Any, save: Any, /, output_dir: Any = None, *rest: Any, **kwargs: Any
     ) -> None:
-        core, args = self._core, trainer.args
+        if self._is_saving:  # `save_model` pushes to the hub, which saves again
+            return save(output_dir, *rest, **kwargs)  # type: ignore[no-any-return]
+        core, args, applies = self._core, trainer.args, self._applies(trainer)
         folder = Path(args.output_dir if output_dir is None else output_dir)
         is_checkpoint = output_dir is not None and bool(kwargs.get("_internal_call"))
-        if self._adds_folders:  # first, since saving may push the folder to the hub
-            self._save_averages(trainer, save, folder, is_checkpoint)
-        with core.saving(0 if self._saves_average else None):
-            save(output_dir, *rest, **kwargs)
-        # The best model may have been scored on the weights that were not saved.
-        is_needed = args.load_best_model_at_end and self._evaluates != self._saves_average
-        if is_checkpoint and (is_needed or not args.save_only_model):
+        in_place = applies and self._saves == "average"
+        names = [name_of(index) for index in range(core.count) if applies and not in_place]
+        with Undo() as undo:
+            shadow(undo, self, _is_saving=True)
+            for index, name in enumerate(names):  # first, since saving may push the folder
+                with same_random_numbers([args.device]), core.saving(index):
+                    _save_beside(trainer, save, folder / name, is_checkpoint)
+            if args.should_save:
+                trainer_file.remove_averages(folder, kept=names)
+            with core.saving(0 if in_place else None):
+                save(output_dir, *rest, **kwargs)
+        if is_checkpoint and args.should_save and args.push_to_hub and args.hub_strategy != "end":
+            trainer_file.remove_averages(Path(args.output_dir))  # which gets these weights next
+        # Unless the checkpoint is the one model that was scored, the best needs the other too.
+        is_needed = args.load_best_model_at_end and not (in_place and self._evaluates is True)
+        if applies and is_checkpoint and (is_needed or not args.save_only_model):
             with core.saving(None):
-                live = core.live_state(args.should_save) if self._saves_average else {}
+                live = core.live_state(args.should_save) if in_place else {}
                 stored = Stored(core.state(args.should_save), live)
                 if args.should_save:
                     folder.mkdir(parents=True, exist_ok=True)
                     trainer_file.write(folder, stored)
-
-    def _save_averages(
-        self, trainer: Any, save: Callable[..., None], folder: Path, is_checkpoint: bool
-    ) -> None:
-        assert self.average is not None
-        for index in range(tracker_of(self.average).count):
-            place = folder / (f"average-{index}" if index else "average")
-            # On resuming, the Trainer takes an adapter in a subfolder for one of the model's own.
-            if is_checkpoint and hasattr(unwrap(trainer.model), "peft_config"):
-                place /= "adapter"
-            with self._core.saving(index):
-                if not trainer.is_fsdp_enabled:
-                    save(str(place), _internal_call=True)
-                    continue
-                # With sharded checkpoints, `save_model` writes nothing.
-                state = trainer.accelerator.get_state_dict(trainer.model)
-                if trainer.args.should_save:
-                    trainer._save(str(place), state_dict=state)  # noqa: SLF001
+        return None
 
     def on_train_end(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
     ) -> None:
-        core, keeps_average = self._core, self._saves_average
+        core, kept = self._core, 0 if self._saves == "average" else None
         core.detach()
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            keeps_average = self._evaluates is True or (
-                self._evaluates == "both"
-                and _is_the_averages(args.metric_for_best_model, state.log_history)
-            )
+            kept = 0 if self._evaluates is True else None
+            if self._evaluates == "both":
+                kept = _scored_average(args.metric_for_best_model, state.log_history)
             stored = trainer_file.read(Path(state.best_model_checkpoint))
             if stored is None:  # the Trainer has loaded the weights that were scored
                 core.ready(model).restart()
-                keeps_average = False
+                kept = None
             else:
                 load_live(model, stored.live)
                 core.loaded = stored.average
         average = core.ready(model)
-        if keeps_average:
+        if kept is not None:
             callbacks.to_eval_point([optimizer])
-            copy_to_model(tracker_of(average), 0, retarget=True)  # as its checkpoints have it
-        if self._adds_folders:  # `save_model` is mostly called after this
-            self._has_ended = True
+            copy_to_model(tracker_of(average), kept, retarget=True)  # as its checkpoints have it
+        if self._saves == "live":  # `save_model` is mostly called after this
             core.note_weights()
-        else:
-            self._undo.close()
+
+
+def _save_beside(trainer: Any, save: Callable[..., None], place: Path, is_checkpoint: bool) -> None:
+    # On resuming, the Trainer takes an adapter in a subfolder for one of the model's own.
+    if is_checkpoint and hasattr(unwrap(trainer.model), "peft_config"):
+        place /= "adapter"
+    if trainer.is_fsdp_enabled:  # with sharded checkpoints, `save_model` writes nothing
+        state = trainer.accelerator.get_state_dict(trainer.model)
+        if trainer.args.should_save:
+            trainer._save(str(place), state_dict=state)  # noqa: SLF001
+    else:
+        save(str(place), _internal_call=True)
+    if trainer.args.should_save:  # a model card gives the run's scores, and not this average's
+        (place / "README.md").unlink(missing_ok=True)

@@ -91,7 +91,7 @@ def test_saving_during_validation_saves_the_live_weights(tmp_path):
             self.trainer.save_checkpoint(tmp_path / "mid.ckpt")
             super().validation_step(batch)
 
-    module, callback = Saving(), ModelAverageCallback(0.8, 1)
+    module, callback = Saving(), ModelAverageCallback(0.8, 1, save="live", evaluate_average=True)
     trainer(tmp_path, callback).fit(module, DataLoader(range(4)), DataLoader([0]))
     assert_same(torch.load(tmp_path / "mid.ckpt")["state_dict"], module.state_dict())
     expected = loss_of(callback.average.averaged_model.net, 99)
@@ -143,6 +143,9 @@ def test_saving_live_and_scoring_both_leaves_the_run_alone(tmp_path):
 @pytest.mark.parametrize(
     ("save", "evaluate", "monitor"),
     [
+        (None, None, "val_loss"),
+        (None, "both", "val_loss"),
+        (None, False, "val_loss"),
         ("average", True, "val_loss"),
         ("average", "both", "val_average_loss"),
         ("live", "both", "val_loss"),
@@ -160,11 +163,10 @@ def test_the_best_checkpoint_loads_at_its_score_and_resumes(tmp_path, save, eval
     assert_same(snapshot(resumed.average), snapshot(whole.average))
 
 
-def test_weights_that_are_not_the_scored_ones_are_told(tmp_path):
-    saver, callback = ModelCheckpoint(tmp_path, monitor="val_loss"), ModelAverageCallback(0.8, 1)
-    with pytest.warns(UserWarning, match="will give the live weights") as caught:
-        runner = run(tmp_path, callback, module := Module(), [saver])
-    assert sum("will give" in str(each.message) for each in caught) == 1
+def test_a_model_that_has_no_average_runs_as_it_is(tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss")
+    callback = ModelAverageCallback(0.8, 1, save="live", evaluate_average=True)
+    runner = run(tmp_path, callback, module := Module(), [saver])
     expected, data = loss_of(callback.average.averaged_model.net, 99), DataLoader([0])
     loaded = Module.load_from_checkpoint(saver.best_model_path)
     with pytest.warns(UserWarning, match="no average of this model"):

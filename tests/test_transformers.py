@@ -1,109 +1,39 @@
-import copy
 import itertools
 import os
 import shutil
 from pathlib import Path
 from unittest import mock
 
-import peft
 import pickled
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, PartialState
-from oracles import assert_same, mlp
+from accelerate.state import AcceleratorState
+from oracles import assert_same
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from trainer_runs import (
+    DATA,
+    Normalized,
+    Trail,
+    adapted,
+    gpt,
+    loss_of,
+    reopened,
+    scores,
+    sharding,
+    trainer_for,
+    whole,
+)
+from transformers import Trainer, TrainerCallback
 
 from normparam import fold
 from normparam.checkpoints import average
 from normparam.transformers import ModelAverageCallback
 
-TEXT = torch.randint(20, (48, 6), generator=torch.Generator().manual_seed(0))
-LABELS = TEXT.index_fill(1, torch.tensor(0), -100)
-DATA = [{"input_ids": x, "labels": y} for x, y in zip(TEXT, LABELS, strict=True)]
-
-
-def gpt():
-    torch.manual_seed(0)
-    sizes = {"n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    return GPT2LMHeadModel(GPT2Config(vocab_size=20, bos_token_id=0, eos_token_id=0, **sizes))
-
-
-def adapted():
-    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
-    return peft.get_peft_model(gpt(), config)
-
-
-class Normalized(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net, self.stats = mlp(), nn.BatchNorm1d(10)
-
-    def forward(self, input_ids, labels):
-        x = self.stats(nn.functional.one_hot(input_ids % 10, 10).sum(1).float())
-        return {"loss": (self.net(x) - labels[:, 1:2] / 20).square().mean()}
-
-
-def whole(state):
-    return {k: (v.full_tensor() if hasattr(v, "full_tensor") else v).clone() for k, v in state}
-
-
-class Trail(TrainerCallback):
-    """The live parameters before training and after each step."""
-
-    def __init__(self):
-        self.steps = []
-
-    def on_step_end(self, args, state, control, model, **_):
-        self.steps.append(whole((k, p.detach()) for k, p in model.named_parameters()))
-
-    on_train_begin = on_step_end
-
-    def ema(self, beta, steps):
-        mean = {k: v.double() for k, v in self.steps[0].items()}
-        for step in steps:
-            mean = {k: beta * v + (1 - beta) * self.steps[step][k] for k, v in mean.items()}
-        return {k: v.float() for k, v in mean.items()}
-
-
-def trainer_for(folder, model, *callbacks, kind=Trainer, **arguments):
-    settings = {
-        "max_steps": 6,
-        "per_device_train_batch_size": 4,
-        "gradient_accumulation_steps": 2,
-        "learning_rate": 0.05,
-        "eval_strategy": "steps",
-        "eval_steps": 2,
-        "save_steps": 2,
-        "use_cpu": True,
-        "disable_tqdm": True,
-    }
-    args = TrainingArguments(str(folder), **settings | arguments)
-    return kind(model, args, train_dataset=DATA, eval_dataset=DATA[:8], callbacks=list(callbacks))
-
-
-def loss_of(model, parameters=None):
-    if parameters:
-        model.load_state_dict(parameters, strict=False)
-    return model.eval()(input_ids=TEXT[:8], labels=LABELS[:8])["loss"].item()
-
-
-def scores(trainer):
-    return [row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row]
-
-
-def reopened(build, folder):
-    if build is adapted:
-        return peft.PeftModel.from_pretrained(gpt(), folder)
-    return GPT2LMHeadModel.from_pretrained(folder)
-
 
 @pytest.mark.parametrize("build", [gpt, adapted])
 def test_the_average_is_what_is_scored_saved_and_left(tmp_path, build):
-    plain, path, callback = Trail(), Trail(), ModelAverageCallback(0.7, 0)
+    plain, path, callback = Trail(), Trail(), ModelAverageCallback(0.7, 0, save="average")
     trainer_for(tmp_path / "plain", build(), plain).train()
     trainer = trainer_for(tmp_path, build(), path, callback)
     trainer.train()
@@ -115,11 +45,11 @@ def test_the_average_is_what_is_scored_saved_and_left(tmp_path, build):
     trainer.save_model(tmp_path / "final")
     saved = [loss_of(reopened(build, tmp_path / name)) for name in ("checkpoint-4", "final")]
     assert [*saved, loss_of(trainer.model)] == pytest.approx([*expected[1:], expected[2]], abs=1e-5)
-    assert not {"evaluate", "predict", "save_model"} & vars(trainer).keys()
+    assert not (tmp_path / "final/average").exists()
 
 
 def test_a_frozen_base_is_not_stored(tmp_path):
-    trainer_for(tmp_path, adapted(), ModelAverageCallback(), max_steps=2).train()
+    trainer_for(tmp_path, adapted(), ModelAverageCallback(save="average"), max_steps=2).train()
     stored = torch.load(tmp_path / "checkpoint-2/model_average.pt")
     names = [*stored["live"], *(key for key in stored["average"] if key.startswith("averages."))]
     assert len(names) == 4
@@ -127,7 +57,7 @@ def test_a_frozen_base_is_not_stored(tmp_path):
 
 
 def test_a_parameter_that_may_be_thawed_is_averaged(tmp_path):
-    model, path, callback = gpt(), Trail(), ModelAverageCallback(0.7, 0)
+    model, path, callback = gpt(), Trail(), ModelAverageCallback(0.7, 0, save="average")
     late = model.transformer.ln_f.bias.requires_grad_(False)
     thaw = TrainerCallback()
     thaw.on_step_end = lambda *args, **kwargs: setattr(late, "requires_grad", True)
@@ -156,7 +86,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, build, evaluate):
 def test_normalized_layers_are_saved_in_the_training_layout(tmp_path):
     import safetensors.torch
 
-    callback = ModelAverageCallback(0.7, 0)
+    callback = ModelAverageCallback(0.7, 0, save="average")
     trainer = trainer_for(tmp_path, Normalized(), callback)
     trainer.train()
     model = Normalized()
@@ -182,7 +112,7 @@ BEST = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greate
 @pytest.mark.parametrize("only_model", [False, True])
 @pytest.mark.parametrize("build", [gpt, adapted])
 def test_the_best_model_is_the_one_that_was_scored(tmp_path, build, only_model):
-    callback = ModelAverageCallback(0.7, 0)
+    callback = ModelAverageCallback(0.7, 0, save="average")
     trainer = trainer_for(tmp_path, build(), callback, save_only_model=only_model, **BEST)
     trainer.train()
     best, last = max(scores(trainer)), scores(trainer)[-1]
@@ -199,7 +129,7 @@ def test_a_step_that_the_scaler_skips_does_not_count(tmp_path, optim):
             loss = super().compute_loss(*args, **kwargs)
             return loss * torch.inf if self.state.global_step == 2 else loss
 
-    path, callback = Trail(), ModelAverageCallback(0.7, 0)
+    path, callback = Trail(), ModelAverageCallback(0.7, 0, save="average")
     arguments = {"optim": optim, "eval_strategy": "no", "max_grad_norm": 0}
     trainer = trainer_for(tmp_path, gpt(), path, callback, kind=Overflowing, **arguments)
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 4.0)
@@ -295,16 +225,18 @@ def test_either_score_can_choose_the_best_model(tmp_path, save, metric, only_mod
 @pytest.mark.parametrize("version", ["now", "0.2"])
 def test_a_file_that_is_not_of_these_weights_is_not_used(tmp_path, version):
     path, file = Trail(), tmp_path / "checkpoint-4/model_average.pt"
-    trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7), path).train()
+    trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7, save="average"), path).train()
     if version == "0.2":
         stored = torch.load(file)
         torch.save({key: stored[key] for key in ("average", "live")}, file)
-    trainer_for(tmp_path / "a", gpt(), ModelAverageCallback(0.7), again := Trail()).train(
-        str(file.parent)
-    )
+    trainer_for(
+        tmp_path / "a", gpt(), ModelAverageCallback(0.7, save="average"), again := Trail()
+    ).train(str(file.parent))
     assert_same(again.steps[-1], path.steps[-1])
     trainer_for(tmp_path, gpt(), plain := Trail(), learning_rate=0.01).train()
-    trainer = trainer_for(tmp_path / "b", gpt(), ModelAverageCallback(0.7), resumed := Trail())
+    trainer = trainer_for(
+        tmp_path / "b", gpt(), ModelAverageCallback(0.7, save="average"), resumed := Trail()
+    )
     with pytest.warns(UserWarning, match="other weights.*not used"):
         trainer.train(str(file.parent))
     assert_same(resumed.steps[0], plain.steps[4])
@@ -315,7 +247,7 @@ def test_a_file_that_is_not_of_these_weights_is_not_used(tmp_path, version):
 
 @pytest.mark.parametrize("build", [gpt, adapted])
 def test_the_mean_of_its_checkpoints(tmp_path, build):
-    trainer_for(tmp_path / "run", build(), ModelAverageCallback(0.7)).train()
+    trainer_for(tmp_path / "run", build(), ModelAverageCallback(0.7, save="average")).train()
     trainer_for(tmp_path / "live", build(), ModelAverageCallback(0.7, save="live")).train()
     with pytest.warns(UserWarning, match="already averages.*key='live'"):
         average(tmp_path / "run", tmp_path / "lagging")
@@ -329,12 +261,11 @@ def test_the_mean_of_its_checkpoints(tmp_path, build):
 def test_an_interrupted_run_leaves_no_average_in_the_way(tmp_path):
     stop = TrainerCallback()
     stop.on_save = mock.Mock(side_effect=KeyboardInterrupt)
-    trainer = trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7), stop)
+    trainer = trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7, save="average"), stop)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     trainer.model.load_state_dict(gpt().state_dict())
     assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(gpt()), abs=1e-6)
-    assert not {"evaluate", "predict", "save_model"} & vars(trainer).keys()
 
 
 @pytest.mark.parametrize("evaluate", [True, "both"])
@@ -362,7 +293,7 @@ def test_a_quantized_base_is_not_stored(tmp_path):
 
     model = adapted()
     model.base_model.model.transformer.packed = Quantized()
-    trainer_for(tmp_path, model, ModelAverageCallback(), max_steps=2).train()
+    trainer_for(tmp_path, model, ModelAverageCallback(save="average"), max_steps=2).train()
     stored = torch.load(tmp_path / "checkpoint-2/model_average.pt")
     assert [key for key in (*stored["live"], *stored["average"]) if "packed" in key] == []
 
@@ -375,31 +306,13 @@ def test_the_loss_may_swap_the_average_in(tmp_path):
                 seen.append(teacher.transformer.ln_f.bias.clone())
             return result
 
-    seen, path, callback = [], Trail(), ModelAverageCallback([0.7, 0.9])
+    seen, path, callback = [], Trail(), ModelAverageCallback([0.7, 0.9], save="average")
     trainer = trainer_for(tmp_path, gpt(), callback, path, kind=Distilling)
     trainer.train()
     torch.testing.assert_close(seen[-1], path.ema(0.9, range(1, 7))["transformer.ln_f.bias"])
     assert scores(trainer)[-1] == pytest.approx(
         loss_of(gpt(), path.ema(0.7, range(1, 7))), abs=1e-5
     )
-
-
-def sharding(kind):
-    """accelerate offers FSDP only on accelerators, so it is switched on by hand."""
-    plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2,
-        auto_wrap_policy="transformer_based_wrap",
-        transformer_cls_names_to_wrap=["GPT2Block"],
-        state_dict_type=kind,
-    )
-
-    def build(**arguments):
-        accelerator = Accelerator(**arguments)
-        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        accelerator.state.fsdp_plugin = copy.copy(plugin)
-        return accelerator
-
-    return mock.patch.object(transformers.trainer, "Accelerator", build)
 
 
 _PRIORITIES = itertools.count()
@@ -417,7 +330,7 @@ def on_two_ranks(rank, folder, fsdp):
     runs = []
     for resume in (None, str(folder / "checkpoint-4")):
         AcceleratorState._reset_state(reset_partial_state=True)
-        path, callback = Trail(), ModelAverageCallback(0.7, 0)
+        path, callback = Trail(), ModelAverageCallback(0.7, 0, save="average")
         with sharding(fsdp) if fsdp else mock.MagicMock():
             trainer = trainer_for(folder, gpt(), callback, path, ddp_backend="gloo", **BEST)
         trainer.train(resume)

@@ -220,7 +220,7 @@ class ModelAverage(Notified):
             lower_is_better: False for an accuracy.
             snapshots: a folder of `posthoc.save_snapshot`, to score the widths that it can give.
         """
-        with self._swap.kept(False):
+        with self._swap.kept(None):
             return choosing.choose(self._tracker, score, lower_is_better, snapshots)
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
@@ -233,7 +233,7 @@ class ModelAverage(Notified):
 
         The model's train or eval mode is left alone.
         """
-        with self._swap.kept(False), swapping.swapped(self._tracker, self._index(index)):
+        with self._swap.kept(None), swapping.swapped(self._tracker, self._index(index)):
             yield self.module
 
     @contextlib.contextmanager

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -14,37 +16,65 @@ from torch.utils.hooks import RemovableHandle
 from normparam import migrate
 from normparam._checks import not_allowed
 from normparam._torch.wrappers import gathered, local, placed
+from normparam._undo import Undo, same_random_numbers, set_aside
 from normparam.averaging import saving, swapping
 from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
-from normparam.averaging.tracked import reshard
 from normparam.checkpoints.native import SETTINGS_KEY
+from normparam.spectral.sync import after_step
+from normparam.weights.changes import checksum
 from normparam.weights.computed import computed_in
+from normparam.weights.copying import attributes_of
 
 Save = Literal["average", "live"] | None
-Evaluate = bool | Literal["both"]
-_SAMPLE = 64
+Evaluate = bool | Literal["both"] | None
+TWIN = re.compile(r"(?<![^_/])average(?:-(\d+))?_")
+"""What an average's metric has in its name, and its live twin lacks."""
 
 
-def check_choices(save: object, evaluate: object) -> Evaluate:
-    """Raise unless both are known. Returns the second in plain form."""
+def modes(save: Save, evaluate: Evaluate, usual: Save) -> tuple[Save, Evaluate]:
+    """Both choices, checked and filled in. `usual` is what is saved if both are left out."""
     if save not in ("average", "live", None):
         raise not_allowed("save", save, '"average" or "live"')
     if isinstance(evaluate, str) and evaluate != "both":
         raise not_allowed("evaluate_average", evaluate, 'True, False or "both"')
-    return "both" if evaluate == "both" else bool(evaluate)
+    if evaluate is None:
+        evaluate = (save or usual) == "average" or "both"
+    evaluate = "both" if evaluate == "both" else bool(evaluate)
+    return save or ("average" if evaluate is True else "live"), evaluate
+
+
+def other_model_saved(metric: str, scored: str, saved: str) -> ValueError:
+    return ValueError(
+        f"The best checkpoint would be chosen by {metric}, which seems to score the {scored} "
+        f'model, but would hold the {saved} one. Pass save="average" or save="live" to '
+        "ModelAverageCallback to say which you want."
+    )
+
+
+def check_twins(twins: Iterable[str], metrics: Iterable[str]) -> None:
+    for name in {*twins} & {*metrics}:
+        raise ValueError(
+            f"{name} would name both a metric and the average's score of another. Rename that "
+            "metric, or pass evaluate_average=False to ModelAverageCallback."
+        )
+
+
+def detour(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """From now on, send this object's method through `around(owner, method, ...)`. Only once."""
+    done = vars(owner).setdefault("_normparam_detours", set())
+    if name not in done:
+        method = getattr(owner, name)
+        setattr(owner, name, functools.wraps(method)(functools.partial(around, owner, method)))
+        done.add(name)
 
 
 @contextlib.contextmanager
-def shadowed(owner: Any, name: str, value: object) -> Iterator[None]:
-    """Inside the block, this object has another value for an attribute or a method."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(before)
+def unseen(model: nn.Module, device: torch.device) -> Iterator[Undo]:
+    """For an extra evaluation: it leaves no trace in the layers' attributes or in a generator."""
+    with same_random_numbers([device]), Undo() as undo:
+        for layer in model.modules():
+            set_aside(undo, layer, attributes_of(layer))
+        yield undo
 
 
 def to_eval_point(optimizers: Iterable[Any]) -> list[Any]:
@@ -58,10 +88,8 @@ def to_eval_point(optimizers: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _sample(model: nn.Module) -> list[Tensor]:
-    reshard(model.modules())
-    flats = (local(parameter).detach().flatten() for parameter in model.parameters())
-    return [flat[:: len(flat) // _SAMPLE + 1].to("cpu", copy=True) for flat in flats]
+def _widened(weight: Tensor, way: torch.dtype) -> Tensor:
+    return weight.to(way).float() if weight.is_floating_point() else weight
 
 
 class CallbackCore:
@@ -74,8 +102,12 @@ class CallbackCore:
         self.average: ModelAverage | None = None
         self.loaded: Mapping[str, Tensor] = {}
         """State that waits for the average to be built."""
-        self._handle: RemovableHandle | None = None
-        self._left: list[Tensor] | None = None
+        self.optimizer: Optimizer | None = None
+        self.has_stepped = False
+        """Set by each step of that optimizer."""
+        self.noted: list[set[int]] | None = None
+        """Outside training: the checksums of the weights that the average belongs to."""
+        self._handles: list[RemovableHandle] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrate.callback_core(state))
@@ -94,49 +126,67 @@ class CallbackCore:
 
     def attach(self, model: nn.Module, optimizer: Optimizer) -> None:
         self.detach()
-        self._handle = self.ready(model).attach(optimizer)
+        self._handles = [
+            self.ready(model).attach(optimizer),
+            after_step.after_each_step(after_step.innermost(optimizer), self._on_step),
+        ]
+        self.optimizer, self.has_stepped, self.noted = optimizer, False, None
+
+    def _on_step(self, overflow: Tensor | None) -> None:
+        self.has_stepped = True
 
     def detach(self) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-        self._handle = None
+        while self._handles:
+            self._handles.pop().remove()
+        self.optimizer = None
+
+    @property
+    def count(self) -> int:
+        return 0 if self.average is None else tracker_of(self.average).count
+
+    def _weights(self) -> list[Tensor]:
+        assert self.average is not None
+        tracker = tracker_of(self.average)
+        tracker.inventory.reshard()
+        unstored = {id(each.identity) for each in tracker.tensors if each.rows is None}
+        found = (each for each in tracker.model.parameters() if id(each) not in unstored)
+        return [local(each).detach() for each in found]
 
     def note_weights(self) -> None:
-        """The trainer hands the model back to its user, who may load other weights into it."""
-        self._left = None if self.average is None else _sample(self.average.module)
-
-    def forget_weights(self) -> None:
-        self._left = None
+        """The trainer hands the model back to its user, who may cast it or load other weights."""
+        self.noted = [
+            {checksum(_widened(weight, way)) for way in {weight.dtype, torch.half, torch.bfloat16}}
+            for weight in self._weights()
+        ]
 
     def is_of(self, model: nn.Module) -> bool:
         """Whether the average is of this model, with the weights that were noted if any were."""
         if self.average is None or self.average.module is not model:
             return False
-        if self._left is None or open_swap_of(self.average).is_open:
+        if self.noted is None or open_swap_of(self.average).index is not None:
             return True
-        now = _sample(model)
-        return len(now) == len(self._left) and all(
-            new.shape == old.shape and torch.allclose(new, old.to(new), 0, 0, equal_nan=True)
-            for new, old in zip(now, self._left, strict=True)
-        )
+        now = [checksum(_widened(weight, weight.dtype)) for weight in self._weights()]
+        is_same = len(now) == len(self.noted) and all(map(set.__contains__, self.noted, now))
+        return not tracker_of(self.average).inventory.on_any_rank(torch.tensor(1.0 - is_same))
 
-    def swap(self, is_in: bool) -> None:
-        """Have the model apply the first average, or its own weights again."""
+    def swap(self, index: int | None) -> None:
+        """Have the model apply that average, or its own weights again."""
         if self.average is not None:
-            open_swap_of(self.average).set(is_in)
+            open_swap_of(self.average).set(index)
 
-    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+    def evaluating(self, index: int = 0) -> contextlib.AbstractContextManager[None]:
         assert self.average is not None
-        return open_swap_of(self.average).kept(True)
+        return open_swap_of(self.average).kept(index)
 
     @contextlib.contextmanager
-    def saving(self, index: int | None) -> Iterator[None]:
+    def saving(self, index: int | None, new_memory: bool = False) -> Iterator[None]:
         """The model holds that average, or its own weights, in a form that can be saved."""
         with contextlib.ExitStack() as undo:
             if self.average is not None:
-                undo.enter_context(open_swap_of(self.average).kept(False))
+                undo.enter_context(open_swap_of(self.average).kept(None))
                 if index is not None:
-                    undo.enter_context(swapping.as_live(tracker_of(self.average), index, True))
+                    tracker = tracker_of(self.average)
+                    undo.enter_context(swapping.for_saving(tracker, index, new_memory))
             yield
 
     def state(self, wanted: bool = True) -> dict[str, Tensor]:

@@ -77,6 +77,10 @@ def _number(value: Any) -> float:
     return float(value)
 
 
+def name_of(index: int) -> str:
+    return f"average-{index}" if index else "average"
+
+
 def choose(
     tracker: Tracker, score: Score, lower_is_better: bool, snapshots: str | os.PathLike[str] | None
 ) -> Comparison:
@@ -85,8 +89,7 @@ def choose(
     tracker.require_current()
     makers: dict[str, Callable[[], nn.Module]] = {"live": functools.partial(fold, tracker.model)}
     for index in range(tracker.count):
-        name = f"average-{index}" if index else "average"
-        makers[name] = functools.partial(_average, tracker, index)
+        makers[name_of(index)] = functools.partial(_average, tracker, index)
     for name, mix in _mixes(tracker, Path(snapshots)).items() if snapshots is not None else ():
         makers[name] = functools.partial(_average, tracker, 0, mix)
     scores: dict[str, float] = {}

@@ -84,23 +84,26 @@ def swapped(tracker: Tracker, index: int) -> Iterator[None]:
 
 
 class OpenSwap:
-    """A swap to the first average that a callback opens at one event, and closes at another."""
+    """A swap that a callback opens at one event, and closes at another."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker, self._undo, self.is_open = tracker, contextlib.ExitStack(), False
+        self._tracker, self._undo = tracker, contextlib.ExitStack()
+        self.index: int | None = None
+        """Which average the model applies. None stands for its own weights."""
 
-    def set(self, is_open: bool) -> None:
-        if is_open and not self.is_open:
-            self._undo.enter_context(swapped(self._tracker, 0))
-        self.is_open = is_open
-        if not is_open:
+    def set(self, index: int | None) -> None:
+        if index != self.index:
+            self.index = None
             self._undo.close()
+            if index is not None:
+                self._undo.enter_context(swapped(self._tracker, index))
+            self.index = index
 
     @contextlib.contextmanager
-    def kept(self, is_open: bool) -> Iterator[None]:
-        """Open or closed inside the block, and afterwards as it was."""
-        before = self.is_open
-        self.set(is_open)
+    def kept(self, index: int | None) -> Iterator[None]:
+        """Set inside the block, and afterwards as it was."""
+        before = self.index
+        self.set(index)
         try:
             yield
         finally:
@@ -126,25 +129,41 @@ def copy_to_model(tracker: Tracker, index: int, retarget: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def scratch_model(tracker: Tracker, in_place: bool = False) -> Iterator[nn.Module]:
-    """A model like the live one, whose tensors may be overwritten.
-
-    It is a copy, which a thread that serves the live model cannot see. A sharded model cannot be
-    copied, so that is used `in_place`, and restored afterwards.
-    """
+def _borrowed(tracker: Tracker, block: str, new_memory: bool = False) -> Iterator[nn.Module]:
     tracker.require_current()
-    if not (in_place or tracker.inventory.fsdp):
-        yield skeleton(tracker.model)
-        return
     with Undo() as undo:
-        tracker.block("averaged_state_dict()", undo)
-        preserve(undo, tracker.inventory.modules, tracker.stored, tracker.options.device)
+        tracker.block(block, undo)
+        modules, device = tracker.inventory.modules, tracker.options.device
+        preserve(undo, modules, tracker.stored, device, new_memory)
         yield tracker.model
 
 
+def scratch_model(tracker: Tracker) -> contextlib.AbstractContextManager[nn.Module]:
+    """A model like the live one, whose tensors may be overwritten.
+
+    It is a copy, which a thread that serves the live model cannot see. A sharded model cannot be
+    copied, so that is used itself, and restored afterwards.
+    """
+    tracker.require_current()
+    if tracker.inventory.fsdp:
+        return _borrowed(tracker, "averaged_state_dict()")
+    return contextlib.nullcontext(skeleton(tracker.model))
+
+
 @contextlib.contextmanager
-def as_live(tracker: Tracker, index: int, in_place: bool = False) -> Iterator[nn.Module]:
+def as_live(tracker: Tracker, index: int) -> Iterator[nn.Module]:
     """A `scratch_model` whose own state dict gives one average's outputs."""
-    with scratch_model(tracker, in_place) as model:
+    with scratch_model(tracker) as model:
         _write_stored(tracker, index, Inventory(model, tracker.options.folded))
         yield model
+
+
+@contextlib.contextmanager
+def for_saving(tracker: Tracker, index: int, new_memory: bool) -> Iterator[None]:
+    """The same of the live model. In `new_memory`, a state dict stays the average afterwards."""
+    with _borrowed(tracker, "a callback's save", new_memory):
+        try:
+            _write_stored(tracker, index, tracker.inventory)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"ModelAverageCallback cannot save the average. {error}") from None
+        yield

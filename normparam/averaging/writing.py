@@ -91,11 +91,16 @@ def _restore(tensor: Tensor, memory: Tensor, backup: Tensor) -> None:
 
 
 def preserve(
-    undo: Undo, modules: Sequence[nn.Module], chosen: Iterable[Tracked], device: torch.device | None
+    undo: Undo,
+    modules: Sequence[nn.Module],
+    chosen: Iterable[Tracked],
+    device: torch.device | None,
+    new_memory: bool = False,
 ) -> list[Tensor]:
     """Have `undo` restore these modules' buffers and the `chosen` tensors, exactly and in place.
 
-    The backups are kept on `device`, or beside the tensors. Returns the tensors.
+    The backups are kept on `device`, or beside the tensors. With `new_memory`, the tensors are
+    given copies to write to instead, unless they are sharded. Returns the tensors.
     """
     undo.add(torch.clear_autocast_cache)
     undo.add(refresh_all, modules)
@@ -108,6 +113,11 @@ def preserve(
     tensors = list({id(t): t for t in tensors if t is not None and not t.is_meta}.values())
     for tensor in tensors:
         memory = memory_of(tensor)
-        undo.add(_restore, tensor, memory, memory.to(device or memory.device, copy=True))
+        if new_memory and not is_sharded(tensor):
+            undo.add(setattr, tensor, "data", memory)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = memory.clone()
+        else:
+            undo.add(_restore, tensor, memory, memory.to(device or memory.device, copy=True))
     undo.add(reshard, modules)  # FSDP2 holds copies of the weights that are about to change
     return tensors

@@ -13,6 +13,13 @@ _WORDS = 2039  # a prime, so that entries which trade places seldom share a sum
 _LARGE = 2**16  # bytes
 
 
+def checksum(tensor: Tensor) -> int:
+    """A number that depends on every entry, and on neither the device nor the layout."""
+    data = tensor.detach().flatten().contiguous().view(torch.uint8)
+    words = torch.cat([data, data.new_zeros(-len(data) % (8 * _WORDS))]).view(torch.int64)
+    return hash(tuple(words.view(-1, _WORDS).sum(0).tolist()))
+
+
 def _places(tensors: Mapping[str, Tensor]) -> list[object]:
     return [*map(Tensor.data_ptr, tensors.values()), *map(Tensor.stride, tensors.values())]
 

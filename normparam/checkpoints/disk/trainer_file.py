@@ -1,14 +1,15 @@
-"""The file that our transformers callback adds to a checkpoint: the averages, and the live weights.
+"""What our transformers callback adds to a checkpoint: a file to resume from, and average folders.
 
-The Trainer does not know of it, so a later run into the same folder leaves it there. It therefore
-records the checksums of the weights that it was saved beside.
+The Trainer does not know of the file, so a later run into the same folder leaves it there. It
+therefore records the checksums of the weights that it was saved beside.
 """
 
 from __future__ import annotations
 
 import re
+import shutil
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,15 @@ def write(folder: Path, stored: Stored) -> None:
     contents: State = {"average": stored.average, **({LIVE: stored.live} if stored.live else {})}
     contents["beside"] = {path.name: _checksum(path) for path in _weights_in(folder)}
     files.save(contents, folder / TRAINER_FILE)
+
+
+def remove_averages(folder: Path, kept: Collection[str] = ()) -> None:
+    """Remove the `average/` folders that a Trainer wrote here, as its arguments in them prove."""
+    for place in folder.glob("average*"):
+        if re.fullmatch(r"average(-\d+)?", place.name) and place.name not in kept:
+            marks = (each / "training_args.bin" for each in (place, place / "adapter"))
+            if any(map(Path.exists, marks)) and not place.is_symlink():
+                shutil.rmtree(place)
 
 
 def _as_saved(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
