@@ -170,3 +170,23 @@ def test_an_average_at_the_earlier_defaults_resumes(path):
         assert pickled.drift(average, range(1100, 1200)) == pytest.approx(later, rel=1e-6)
     kept = (1100 / 1101) ** 17.9722
     assert pickled.drift(default, [1100]) == pytest.approx(kept * now + (1 - kept) * (1100 % 7))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+@pytest.mark.parametrize("save", ["live", "average"])
+@pytest.mark.parametrize(
+    "path",
+    sorted(pickled.FOLDER.glob("*/run-*")),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
+def test_a_released_trainer_checkpoint_resumes(tmp_path, path, save):
+    import released_runs
+
+    name = path.name.split("-")[1]
+    make = importlib.import_module(f"normparam.{name}").ModelAverageCallback
+    whole, resumed = make(0.5, 0, save=save), make(0.5, 0, save=save)
+    released_runs.RUNS[name](whole, tmp_path / "whole", 4)
+    released_runs.RUNS[name](resumed, tmp_path / "resumed", 4, path)
+    assert resumed.average.num_updates_tracked == 4
+    for read in (lambda average: fold(average.module), lambda average: average.averaged_model):
+        torch.testing.assert_close(*(read(each.average).state_dict() for each in (resumed, whole)))

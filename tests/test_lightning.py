@@ -11,7 +11,7 @@ from oracles import assert_same, loss_of, mlp, snapshot, train
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from normparam import ModelAverage, fold
+from normparam import ModelAverage, fold, schedules
 from normparam.lightning import ModelAverageCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -190,6 +190,101 @@ def test_a_schedule_free_run_is_unchanged(tmp_path):
 
     runs = [run(tmp_path, each, Free()) for each in (None, ModelAverageCallback(0.8, 1))]
     assert_same(*(dict(each.lightning_module.named_parameters()) for each in runs))
+
+
+def test_the_default_schedule(tmp_path):
+    run(tmp_path, callback := ModelAverageCallback(), Module())
+    assert callback.average.beta == schedules.power_function(0.05)
+    assert callback.average.start_iteration == 0
+
+
+class Logging(Module):
+    def training_step(self, step):
+        loss = super().training_step(step)
+        self.log("train_loss", loss, on_epoch=True, batch_size=1)
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("monitor", "evaluate", "options", "steps"),
+    [
+        ("val_average_loss", "both", {}, 0),
+        ("train_loss_epoch", None, {"limit_val_batches": 0}, 0),
+        ("train_loss_step", None, {}, 1),
+        ("train_loss_epoch", None, {}, 4),
+    ],
+)
+def test_a_checkpoint_that_would_hold_the_other_model_is_refused(
+    tmp_path, monitor, evaluate, options, steps
+):
+    callback, saver = (
+        ModelAverageCallback(evaluate_average=evaluate),
+        ModelCheckpoint(monitor=monitor),
+    )
+    runner = trainer(tmp_path, callback, 2, [saver], **options)
+    with pytest.raises(ValueError, match=f'chosen by {monitor}.*Pass save="average" or'):
+        runner.fit(Logging(), DataLoader(range(4)), DataLoader([0]))
+    assert (runner.global_step, saver.best_model_path) == (steps, "")
+    callback = ModelAverageCallback(evaluate_average=evaluate, save="live")
+    run(tmp_path, callback, Logging(), [saver := ModelCheckpoint(monitor=monitor)], **options)
+    assert saver.best_model_path
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_other_weights_are_saved_as_they_are_and_averaged_afresh(tmp_path, weights_only):
+    runner = run(tmp_path, callback := ModelAverageCallback(0.8, 0), module := Module())
+    module.net[0].bias.data[1] += 1
+    runner.save_checkpoint(tmp_path / "other.ckpt", weights_only=weights_only)
+    found = torch.load(tmp_path / "other.ckpt")
+    assert_same(found["state_dict"], module.state_dict())
+    assert callback.state_key not in found.get("callbacks", {})
+    run(tmp_path / "again", callback, module)
+    assert callback.average.num_updates_tracked == 12
+
+
+def test_a_callback_that_has_been_replaced_writes_no_checkpoint(tmp_path):
+    class Configuring(Module):
+        def configure_callbacks(self):
+            return ModelAverageCallback(0.8, 0, save="live" if self.current_epoch else "average")
+
+    runner = run(tmp_path, None, module := Configuring())
+    runner.fit_loop.max_epochs = 4
+    runner.fit(module, DataLoader(range(4)), DataLoader([0]))
+    found = torch.load(runner.checkpoint_callback.best_model_path)
+    assert_same(found["state_dict"], module.state_dict())
+    assert found["callbacks"]["ModelAverageCallback[]"]["num_updates_tracked"] == 4
+
+
+def test_two_parts_are_saved_and_scored_together(tmp_path):
+    first = ModelAverageCallback(0.5, 0, submodule="net.0")
+    last = ModelAverageCallback(0.9, 0, submodule="net.4")
+    runner = run(tmp_path, first, module := Module(), [last])
+    expected = fold(module.net)
+    expected[0], expected[4] = first.average.averaged_model, last.average.averaged_model
+    saved = Module.load_from_checkpoint(runner.checkpoint_callback.best_model_path)
+    found = [module.losses[-1], loss_of(saved.net, 99)]
+    torch.testing.assert_close(found, [loss_of(expected, 99)] * 2)
+
+
+def test_weights_that_move_without_a_step_are_refused_at_once(tmp_path):
+    class InBackward(Module):
+        automatic_optimization = False
+
+        def training_step(self, step):
+            super().training_step(step).backward()
+            self.net[0].bias.data -= self.net[0].bias.grad
+
+    runner = trainer(tmp_path, ModelAverageCallback())
+    with pytest.raises(RuntimeError, match=r"Adam.step\(\) has not run"):
+        runner.fit(InBackward(), DataLoader(range(4)))
+    assert runner.fit_loop.batch_idx == 0
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork", "ddp_notebook"])
+def test_a_strategy_that_would_lose_the_average_is_refused(tmp_path, strategy):
+    runner = trainer(tmp_path, callback := ModelAverageCallback(), strategy=strategy, devices=2)
+    with pytest.raises(ValueError, match=r'average would be lost\. Use strategy="ddp"'):
+        callback.setup(runner, Module(), "fit")  # as each new process does first
 
 
 class Sharded(Module):

@@ -1,6 +1,10 @@
+import contextlib
+import copy
 import itertools
 import os
+import pickle
 import shutil
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +30,7 @@ from trainer_runs import (
 )
 from transformers import Trainer, TrainerCallback
 
-from normparam import fold
+from normparam import fold, schedules
 from normparam.checkpoints import average
 from normparam.transformers import ModelAverageCallback
 
@@ -313,6 +317,105 @@ def test_the_loss_may_swap_the_average_in(tmp_path):
     assert scores(trainer)[-1] == pytest.approx(
         loss_of(gpt(), path.ema(0.7, range(1, 7))), abs=1e-5
     )
+
+
+def test_the_defaults_keep_the_trained_weights_and_add_an_average(tmp_path):
+    trainer = trainer_for(tmp_path, gpt(), path := Trail(), callback := ModelAverageCallback())
+    trainer.train()
+    trainer.save_model()
+    assert callback.average.beta == schedules.power_function(0.05)
+    assert_same(dict(reopened(gpt, tmp_path).named_parameters()), path.steps[6])
+    expected = trainer.evaluate()["eval_average_loss"]
+    again = pickle.loads(pickle.dumps(copy.deepcopy(callback)))
+    found = [loss_of(reopened(gpt, tmp_path / "average")), loss_of(again.average.averaged_model)]
+    assert found == pytest.approx([expected] * 2, abs=1e-6)
+    assert {"log", "predict"}.isdisjoint(vars(trainer))
+
+
+def test_the_second_average_can_be_the_best_model(tmp_path):
+    callback = ModelAverageCallback([0.5, 0.9], save="live")
+    arguments = BEST | {"metric_for_best_model": "average-1_loss"}
+    trainer = trainer_for(tmp_path, gpt(), callback, **arguments)
+    trainer.train()
+    best = max(logged(trainer, "eval_average-1_loss"))
+    assert loss_of(trainer.model) == pytest.approx(best, abs=1e-5)
+
+
+def test_the_best_checkpoint_keeps_its_average_though_only_models_are_saved(tmp_path):
+    callback = ModelAverageCallback(0.7, evaluate_average=False)
+    trainer = trainer_for(tmp_path, gpt(), callback, path := Trail(), save_only_model=True, **BEST)
+    trainer.train()
+    mean = path.ema(0.7, range(1, trainer.state.best_global_step + 1))
+    torch.testing.assert_close(dict(callback.average.averaged_model.named_parameters()), mean)
+
+
+def test_what_would_choose_or_train_on_the_wrong_model_is_refused_at_the_start(tmp_path):
+    path, arguments = Trail(), BEST | {"metric_for_best_model": "average_loss"}
+    with pytest.raises(ValueError, match=r"chosen by average_loss.*hold the live one.*Pass save="):
+        trainer_for(tmp_path, gpt(), path, ModelAverageCallback(), **arguments).train()
+    trainer = trainer_for(tmp_path, gpt(), ModelAverageCallback(), path)
+    trainer.args.use_vllm = True
+    with pytest.raises(ValueError, match=r"vLLM.*evaluate_average=False"):
+        trainer.train()
+    assert len(path.steps) == 1
+
+
+def test_a_metric_with_a_twins_name_is_refused(tmp_path):
+    given = {"compute_metrics": lambda _: {"precision": 1.0, "average_precision": 0.5}}
+    with pytest.raises(ValueError, match="eval_average_precision would name both"):
+        trainer_for(tmp_path, gpt(), ModelAverageCallback(), given=given).train()
+
+
+def test_a_search_can_ask_for_the_averages_score(tmp_path):
+    trainer = trainer_for(tmp_path, None, ModelAverageCallback(0.7), given={"model_init": gpt})
+    best = trainer.hyperparameter_search(
+        lambda _: {}, lambda metrics: metrics["eval_average_loss"], 1, backend="optuna"
+    )
+    assert best.objective == logged(trainer, "eval_average_loss")[-1] != scores(trainer)[-1]
+
+
+def test_an_optimizer_that_steps_in_the_backward_pass_is_averaged(tmp_path):
+    """As with optim="lomo", whose `step` accelerate never calls."""
+
+    def descend(parameter):
+        parameter.data -= 0.5 * parameter.grad
+
+    model, path, callback = gpt(), Trail(), ModelAverageCallback(0.7)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(descend)
+    with mock.patch("accelerate.optimizer.AcceleratedOptimizer.step"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")
+        trainer_for(tmp_path, model, callback, path).train()
+    mean = dict(callback.average.averaged_model.named_parameters())
+    torch.testing.assert_close(mean, path.ema(0.7, range(1, 7)))
+
+
+@pytest.mark.parametrize("later", ["interrupted", "one average", "saves the average"])
+def test_no_earlier_average_is_left_beside_new_weights(tmp_path, later):
+    first = trainer_for(tmp_path, gpt(), ModelAverageCallback([0.5, 0.9]), max_steps=2)
+    first.train()
+    first.save_model(final := tmp_path / "final")
+    average([final / "average", final / "average-1"], final / "average-7")  # the user's own
+    stop = TrainerCallback()
+    stop.on_save = mock.Mock(side_effect=KeyboardInterrupt if later == "interrupted" else [None])
+    callback = ModelAverageCallback(save="average" if later == "saves the average" else None)
+    trainer = trainer_for(tmp_path, gpt(), callback, stop, max_steps=2)
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.train()
+    trainer.evaluate()
+    trainer.save_model(final)
+    left = {path.name for path in final.glob("average*")}
+    assert left == {"average-7"} | ({"average"} if later == "one average" else set())
+
+
+def test_a_change_of_one_entry_is_noticed_and_a_cast_is_not(tmp_path):
+    trainer = trainer_for(tmp_path, gpt(), ModelAverageCallback(0.7), max_steps=2)
+    trainer.train()
+    trainer.model.bfloat16().float()
+    assert "eval_average_loss" in trainer.evaluate()
+    trainer.model.lm_head.weight.data[0, 1] += 1
+    with pytest.warns(UserWarning, match="changed since train"):
+        assert "eval_average_loss" not in trainer.evaluate()
 
 
 _PRIORITIES = itertools.count()

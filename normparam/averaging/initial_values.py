@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from normparam._torch.hooks import after_load
-from normparam._torch.wrappers import local
+from normparam._torch.wrappers import is_under_fsdp1, local
 from normparam.averaging.tracked import Tracked
 from normparam.linalg.exact import true_norm
 from normparam.linalg.matrix import flatten, on_host
@@ -80,7 +80,8 @@ class Watch:
         unwatch_steps(self)
 
     def _offer(self, tracked: Tracked, exact: bool) -> None:
-        reseed = self._reseed()
+        # The next update refuses a model that FSDP1 has flattened since.
+        reseed = None if any(map(is_under_fsdp1, tracked.layer.modules())) else self._reseed()
         if reseed is not None and tracked.is_there() and not tracked.raw().is_meta:
             reseed(tracked.name, first_value(tracked, exact))
 

@@ -338,7 +338,15 @@ def _fsdp1(rank, original, nested):
     expected, model = uneven(), uneven()
     policy = ModuleWrapPolicy([nn.Linear]) if nested else None
     options = {"use_orig_params": original, "auto_wrap_policy": policy}
+    early = ModelAverage(model)
     wrapped = FSDP(model, device_id=torch.device("cpu"), **options)
+    for call in (
+        early.update_average,
+        lambda: ModelAverage(wrapped),
+        lambda: ModelAverage(model[0]),
+    ):
+        with pytest.raises(ValueError, match=r"FSDP1.*Use FSDP2"):
+            call()
     fit(expected)
     fit(wrapped, rank)
     x = kinds.images(9)
