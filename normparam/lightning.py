@@ -30,7 +30,7 @@ from normparam.averaging.callbacks import TWIN, CallbackCore, Evaluate, Save, lo
 from normparam.averaging.choosing import name_of
 from normparam.averaging.options import Beta
 from normparam.averaging.writing import preserve
-from normparam.checkpoints.containers import under
+from normparam.weights.averagers import under
 from normparam.weights.changes import checksum
 
 __all__ = ["ModelAverageCallback"]

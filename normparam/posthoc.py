@@ -7,7 +7,7 @@ from pathlib import Path
 
 from normparam.averaging.average import ModelAverage, tracker_of
 from normparam.averaging.snapshots import write_snapshots
-from normparam.checkpoints.disk.posthoc import reconstruct
+from normparam.checkpoints.posthoc import reconstruct
 
 __all__ = ["reconstruct", "save_snapshot"]
 

@@ -30,9 +30,9 @@ from normparam.averaging.callbacks import TWIN, CallbackCore, Evaluate, Save, lo
 from normparam.averaging.choosing import name_of
 from normparam.averaging.options import Beta
 from normparam.averaging.swapping import copy_to_model
-from normparam.checkpoints.containers import TRAINER_FILE
-from normparam.checkpoints.disk import trainer_file
-from normparam.checkpoints.disk.trainer_file import Stored
+from normparam.checkpoints import trainer_file
+from normparam.checkpoints.trainer_file import Stored
+from normparam.weights.averagers import TRAINER_FILE
 from normparam.weights.blending import is_codes
 from normparam.weights.naming import layers_of
 

@@ -18,7 +18,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 from normparam import ModelAverage, NormMonitor, __version__, advance, fold, posthoc, schedules
-from normparam.checkpoints import fold_state_dict, native
+from normparam.checkpoints import fold_state_dict
+from normparam.weights import native
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -19,9 +19,9 @@ LEVELS = [
     "layers",
     "weights",
     "migrate",
-    "checkpoints",
     "spectral",
     "functional",
+    "checkpoints",
 ]
 LEVELS += ["averaging", "schedules", "posthoc", "diagnostics", "lightning", "transformers"]
 LEVELS += ["the top", "cli"]

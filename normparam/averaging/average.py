@@ -23,8 +23,8 @@ from normparam.averaging.options import Beta, Options, Policy, Rules
 from normparam.averaging.schedules import Constant
 from normparam.averaging.teachers import Teacher, Teachers
 from normparam.averaging.tracker import Tracker
-from normparam.checkpoints import native
 from normparam.spectral.sync import after_step
+from normparam.weights import native
 
 _FREE = {"beta": "schedules", **{n: n for n in ("start_iteration", "every", "check_finite")}}
 _PARTS = ("_tracker", "_copies", "_teachers", "_swap", "_attached")

@@ -19,11 +19,11 @@ from normparam._torch.wrappers import gathered, local, placed
 from normparam._undo import Undo, same_random_numbers, set_aside
 from normparam.averaging import saving, swapping
 from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
-from normparam.checkpoints.native import SETTINGS_KEY
 from normparam.spectral.sync import after_step
 from normparam.weights.changes import checksum
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import attributes_of
+from normparam.weights.native import SETTINGS_KEY
 
 Save = Literal["average", "live"] | None
 Evaluate = bool | Literal["both"] | None

@@ -19,10 +19,10 @@ from normparam._undo import same_random_numbers
 from normparam.averaging.copies import fresh_copy
 from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.writing import write
-from normparam.checkpoints.disk import posthoc
-from normparam.checkpoints.disk.snapshots import files_in, read_folder, read_shapes
-from normparam.checkpoints.mean import first_difference
+from normparam.checkpoints import posthoc
+from normparam.checkpoints.snapshots import files_in, read_folder, read_shapes
 from normparam.weights.copying import fold
+from normparam.weights.mean import first_difference
 
 WIDTHS = (0.025, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 Score = Callable[[nn.Module], Any]

@@ -15,10 +15,10 @@ from normparam.averaging.schedules import Constant
 from normparam.averaging.swapping import scratch_model
 from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.checkpoints import fold_state_dict
-from normparam.checkpoints.containers import FOREIGN, under, without_used_scales
 from normparam.linalg.matrix import autocast_off
+from normparam.weights.averagers import FOREIGN, under, without_used_scales
 from normparam.weights.computed import refit_all
+from normparam.weights.converting import fold_state_dict
 from normparam.weights.copying import independent_copy
 from normparam.weights.naming import resolve
 

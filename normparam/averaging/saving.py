@@ -22,8 +22,8 @@ from normparam.averaging.clock import Clock
 from normparam.averaging.options import Options
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
-from normparam.checkpoints import native
-from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under
+from normparam.weights import native
+from normparam.weights.averagers import COUNTER, FOREIGN, STACK, under
 from normparam.weights.naming import join, layers_of, resolve
 
 _FROZEN = "frozen."

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from normparam._torch.wrappers import whole
 from normparam.averaging.schedules import PowerFunction
 from normparam.averaging.tracker import Tracker
-from normparam.checkpoints import native
-from normparam.checkpoints.disk import snapshots
+from normparam.checkpoints import snapshots
+from normparam.weights import native
 
 
 def _make_room(tracker: Tracker, path: Path, header: dict[str, Any], writes: bool) -> None:

@@ -11,12 +11,12 @@ from normparam._torch.layer_class import base_class
 from normparam.averaging.reconciling import stack_layers
 from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.writing import write
-from normparam.checkpoints import lora
-from normparam.checkpoints.mean import first_difference, shapes_of, shares
 from normparam.linalg.matrix import autocast_off, working_dtype
+from normparam.weights import lora
 from normparam.weights.blending import is_blendable, pruned_mean, role_of
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import independent_copy
+from normparam.weights.mean import first_difference, shapes_of, shares
 from normparam.weights.naming import join, layers_of
 
 State = dict[str, Tensor]

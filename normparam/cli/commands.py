@@ -12,12 +12,12 @@ import click
 
 import normparam
 from normparam._messages import text_of
+from normparam.checkpoints import averaging, files, folders, trainer_file
 from normparam.checkpoints.atomic import atomically
-from normparam.checkpoints.converting import Dims, folded_items
-from normparam.checkpoints.disk import averaging, files, folders, trainer_file
-from normparam.checkpoints.disk.inputs import Choice
+from normparam.checkpoints.inputs import Choice
 from normparam.cli import display, inspecting
 from normparam.diagnostics import plots
+from normparam.weights.converting import Dims, folded_items
 
 _PATH = click.Path(path_type=Path, readable=False)
 _COUNT = click.IntRange(min=1)

@@ -10,7 +10,7 @@ import rich.console
 import rich.progress
 
 from normparam._messages import Argument, respelled
-from normparam.checkpoints.disk.report import Report, Watcher
+from normparam.checkpoints.report import Report, Watcher
 
 
 def printable(text: object) -> str:

@@ -11,11 +11,12 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from normparam.checkpoints import detect, layouts
-from normparam.checkpoints.converting import Dims, dim_for
-from normparam.checkpoints.reading import Reading, UnknownParametrizationError, read
 from normparam.cli.display import printable
 from normparam.linalg.exact import true_norm
+from normparam.weights import layouts
+from normparam.weights.converting import Dims, dim_for
+from normparam.weights.layouts import detect
+from normparam.weights.reading import Reading, UnknownParametrizationError, read
 
 
 def _numbers(reading: Reading, stored: Tensor | None) -> dict[str, Any]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from normparam._torch.modules import CONVS, TRANSPOSED, in_mode
-from normparam.checkpoints.reading import gains
 from normparam.diagnostics.normalized import Normalized, normalized_in
 from normparam.linalg.conv_geometry import Geometry, covers
 from normparam.linalg.matrix import autocast_off, on_host
@@ -21,6 +20,7 @@ from normparam.spectral.geometry import geometry_of
 from normparam.spectral.layer import has_stock_conv_forward
 from normparam.weights.copying import independent_copy
 from normparam.weights.naming import join, layers_of
+from normparam.weights.reading import gains
 
 M = TypeVar("M", bound=nn.Module)
 _NEAR = 0.9

@@ -16,9 +16,9 @@ from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral
 from normparam._torch.wrappers import is_flattened, is_sharded, is_unloaded_extra_state
-from normparam.checkpoints import native
 from normparam.linalg.matrix import check_weight
 from normparam.linalg.spec import NormSpec
+from normparam.weights import native
 from normparam.weights.members import OwnMember, evaluate
 
 Checks = dict[str, Callable[[str, Any], Any]]

@@ -9,10 +9,10 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import lists_of, members_of
 from normparam._torch.modules import Load, children_of
-from normparam.checkpoints import layouts, native
-from normparam.checkpoints.reading import Reading, gains, read
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.base import Parametrization, ours_in
+from normparam.weights import layouts, native
+from normparam.weights.reading import Reading, gains, read
 
 HANDOVER_KEY = "handover"
 

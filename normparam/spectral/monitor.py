@@ -10,16 +10,16 @@ from torch.nn.parameter import is_lazy
 
 from normparam._checks import check_count
 from normparam._torch.runtime import uncompiled
-from normparam.checkpoints import native
-from normparam.checkpoints.mean import first_difference, shapes_of
 from normparam.linalg.batched import Job, step_in_place
 from normparam.linalg.matrix import autocast_off, real_dtype, working_dtype
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State, is_moderate
 from normparam.spectral.matrix_norm import matrix_spec
 from normparam.spectral.sharded import operators_for, sigma_for
+from normparam.weights import native
 from normparam.weights.choosing import Matrix, Rules, choose
 from normparam.weights.computed import computed_in
+from normparam.weights.mean import first_difference, shapes_of
 
 _VERSION = "_format"
 

@@ -18,8 +18,6 @@ from normparam._torch.modules import Load, buffers_of, parameters_of
 from normparam._torch.runtime import is_eager
 from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
-from normparam.checkpoints import native
-from normparam.checkpoints.reading import from_vectors, warn_if_far
 from normparam.linalg import gradient, restating
 from normparam.linalg.batched import Job, gaps, step_in_place
 from normparam.linalg.estimate import Sigma
@@ -30,6 +28,8 @@ from normparam.linalg.state import STILL, Cause, State, is_moderate, resized
 from normparam.spectral.base import Checks, Parametrization
 from normparam.spectral.loading import HANDOVER_KEY, Handover
 from normparam.spectral.sharded import operators_for, sigma_for
+from normparam.weights import native
+from normparam.weights.reading import from_vectors, warn_if_far
 
 Method = Literal["power", "certified"]
 

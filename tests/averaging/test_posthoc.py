@@ -10,7 +10,7 @@ from oracles import assert_same, plain_mlp, train
 
 from benchmarks.posthoc import errors_by_snapshots
 from normparam import ModelAverage, posthoc, schedules
-from normparam.checkpoints.disk import posthoc as implementation
+from normparam.checkpoints import posthoc as implementation
 
 
 def file(folder, step, index):

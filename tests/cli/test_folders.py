@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from normparam import SN, ModelAverage, ScaledLR
-from normparam.checkpoints.disk import blending, files, writing
+from normparam.checkpoints import blending, files, writing
 
 pytestmark = pytest.mark.usefixtures("scratch")
 STEPS = (50, 100, 900, 1000)

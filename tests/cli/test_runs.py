@@ -11,8 +11,7 @@ import safetensors.torch
 import torch
 from commanding import refused, run, warned, written
 
-from normparam.checkpoints import average
-from normparam.checkpoints.disk import limits
+from normparam.checkpoints import average, limits
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from normparam._torch.lists import lists_of
 from normparam._torch.modules import TRANSPOSED
 from normparam._torch.stock_norms import hooks_of, is_spectral, is_weight_norm
-from normparam.checkpoints import layouts, native
-from normparam.checkpoints.layouts import Entry
-from normparam.checkpoints.reading import Reading, UnknownParametrizationError, read, warn_if_far
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import on_host
 from normparam.linalg.spec import NormSpec
+from normparam.weights import layouts, native
+from normparam.weights.layouts import Entry
 from normparam.weights.naming import resolve
+from normparam.weights.reading import Reading, UnknownParametrizationError, read, warn_if_far
 
 Dims = Mapping[str, int]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normparam._messages import Argument, Message, listed
-from normparam.checkpoints.disk import files, folders, snapshots
-from normparam.checkpoints.disk.ordering import Order, order_of, scheme_of
-from normparam.checkpoints.disk.report import Report, leave_out
-from normparam.checkpoints.mean import shares
+from normparam.checkpoints import files, folders, snapshots
+from normparam.checkpoints.ordering import Order, order_of, scheme_of
+from normparam.checkpoints.report import Report, leave_out
+from normparam.weights.mean import shares
 
 # These show that the files or folders beside them are the parts of one checkpoint.
 _OF_PARTS = re.compile(r"model_index\.json|modules\.json|random_states_\d+\.pkl")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message
-from normparam.checkpoints.disk import limits
+from normparam.checkpoints import limits
 
 METADATA = ".metadata"
 

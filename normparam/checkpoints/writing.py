@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from normparam._messages import Argument, Message, listed
-from normparam.checkpoints.disk import adapter_configs, files
-from normparam.checkpoints.disk.blending import Blend
-from normparam.checkpoints.disk.finding import is_optimizer
-from normparam.checkpoints.disk.folders import Weights
-from normparam.checkpoints.disk.inputs import Input
-from normparam.checkpoints.disk.limits import Place, children
-from normparam.checkpoints.disk.report import Report, Watcher, leave_out
+from normparam.checkpoints import adapter_configs, files
+from normparam.checkpoints.blending import Blend
+from normparam.checkpoints.finding import is_optimizer
+from normparam.checkpoints.folders import Weights
+from normparam.checkpoints.inputs import Input
+from normparam.checkpoints.limits import Place, children
+from normparam.checkpoints.report import Report, Watcher, leave_out
 
 MAX_SHARD = 2 * 10**9
 _BATCH = 2**27

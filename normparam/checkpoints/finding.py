@@ -14,12 +14,12 @@ from torch import Tensor
 from normparam._messages import Argument, Message, listed
 from normparam._torch.modules import EXTRA_STATE_KEY, PICKLED_TABLES
 from normparam._torch.wrappers import COMPILED_PREFIX
-from normparam.checkpoints.containers import COUNTER, FOREIGN, STACK, under, without_used_scales
-from normparam.checkpoints.disk.files import EXPORT
-from normparam.checkpoints.disk.limits import MAX_AVERAGES, Place, children, leaves
-from normparam.checkpoints.disk.stand_ins import Inert
-from normparam.checkpoints.layouts import detect
+from normparam.checkpoints.files import EXPORT
+from normparam.checkpoints.limits import MAX_AVERAGES, Place, children, leaves
+from normparam.checkpoints.stand_ins import Inert
+from normparam.weights.averagers import COUNTER, FOREIGN, STACK, under, without_used_scales
 from normparam.weights.blending import is_blendable
+from normparam.weights.layouts import detect
 
 State = dict[str, Any]
 _MODEL_NAME = re.compile(r"model|net|state_dict|params|weights|(?<![a-z])ema|generator", re.I)

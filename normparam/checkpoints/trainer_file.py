@@ -16,10 +16,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normparam.checkpoints.containers import STACK, TRAINER_FILE, under
-from normparam.checkpoints.disk import files
-from normparam.checkpoints.disk.finding import State
-from normparam.checkpoints.disk.inputs import Choice, Input
+from normparam.checkpoints import files
+from normparam.checkpoints.finding import State
+from normparam.checkpoints.inputs import Choice, Input
+from normparam.weights.averagers import STACK, TRAINER_FILE, under
 
 LIVE = "live"
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")

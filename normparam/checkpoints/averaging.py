@@ -14,14 +14,14 @@ import torch
 
 from normparam._checks import check_count, not_allowed
 from normparam._messages import Argument, Message, listed
+from normparam.checkpoints import files, folders, posthoc, runs, trainer_file, writing
 from normparam.checkpoints.atomic import atomic_folder
-from normparam.checkpoints.converting import Dims
-from normparam.checkpoints.disk import files, folders, posthoc, runs, trainer_file, writing
-from normparam.checkpoints.disk.blending import Blend, Context
-from normparam.checkpoints.disk.inputs import Choice, Input
-from normparam.checkpoints.disk.matching import Skip
-from normparam.checkpoints.disk.report import Report, Watcher, leave_out
+from normparam.checkpoints.blending import Blend, Context
+from normparam.checkpoints.inputs import Choice, Input
+from normparam.checkpoints.matching import Skip
+from normparam.checkpoints.report import Report, Watcher, leave_out
 from normparam.linalg.matrix import autocast_off
+from normparam.weights.converting import Dims
 
 PathLike = str | os.PathLike[str]
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normparam._messages import Message
-from normparam.checkpoints.containers import TRAINER_FILE
-from normparam.checkpoints.disk import distributed, files
+from normparam.checkpoints import distributed, files
+from normparam.weights.averagers import TRAINER_FILE
 
 NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)?[-_=]?(\d+)", re.I)
 _WEIGHTS = re.compile(

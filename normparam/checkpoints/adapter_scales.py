@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from normparam.checkpoints.lora import MERGE_FIRST, Pair
+from normparam.weights.lora import MERGE_FIRST, Pair
 
 Config = dict[str, Any]
 _PLAIN = re.compile(r"\^?((?:\w|-|\\?\.)+)\$?")

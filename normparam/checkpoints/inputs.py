@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message, listed
-from normparam.checkpoints.containers import COUNTER
-from normparam.checkpoints.disk import distributed, files, finding
-from normparam.checkpoints.disk.files import about
-from normparam.checkpoints.disk.finding import State
-from normparam.checkpoints.disk.limits import children
-from normparam.checkpoints.disk.stand_ins import StandIns
+from normparam.checkpoints import distributed, files, finding
+from normparam.checkpoints.files import about
+from normparam.checkpoints.finding import State
+from normparam.checkpoints.limits import children
+from normparam.checkpoints.stand_ins import StandIns
+from normparam.weights.averagers import COUNTER
 
 
 class Choice(NamedTuple):

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message, listed, text_of
+from normparam.checkpoints import limits
 from normparam.checkpoints.atomic import atomically
-from normparam.checkpoints.disk import limits
-from normparam.checkpoints.disk.stand_ins import PICKLE, StandIns
-from normparam.checkpoints.reading import AmbiguousAxisError
+from normparam.checkpoints.stand_ins import PICKLE, StandIns
+from normparam.weights.reading import AmbiguousAxisError
 
 EXPORT = (
     "Where you trust the file and have its code, export the weights: "

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from normparam._messages import listed
-from normparam.checkpoints.converting import Dims, dim_for, folded_items
-from normparam.checkpoints.disk import files, matching
-from normparam.checkpoints.disk.adapters import Adapters
-from normparam.checkpoints.disk.files import about
-from normparam.checkpoints.disk.finding import State, units
-from normparam.checkpoints.disk.inputs import Input
-from normparam.checkpoints.disk.report import Report, Watcher, leave_out
-from normparam.checkpoints.layouts import detect
-from normparam.checkpoints.mean import RunningMean
-from normparam.checkpoints.reading import read
-from normparam.checkpoints.restating import restated
+from normparam.checkpoints import files, matching
+from normparam.checkpoints.adapters import Adapters
+from normparam.checkpoints.files import about
+from normparam.checkpoints.finding import State, units
+from normparam.checkpoints.inputs import Input
+from normparam.checkpoints.report import Report, Watcher, leave_out
 from normparam.weights.blending import is_blendable, pruned_mean, role_of
+from normparam.weights.converting import Dims, dim_for, folded_items
+from normparam.weights.layouts import detect
+from normparam.weights.mean import RunningMean
+from normparam.weights.reading import read
+from normparam.weights.restating import restated
 
 _HASHES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
 _APPLIED, _KEPT = " (applied)", " (kept)"

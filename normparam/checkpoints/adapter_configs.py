@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from normparam.checkpoints.disk import files
-from normparam.checkpoints.disk.adapter_scales import Config
-from normparam.checkpoints.disk.inputs import Input
-from normparam.checkpoints.lora import MERGE_FIRST, Pair
+from normparam.checkpoints import files
+from normparam.checkpoints.adapter_scales import Config
+from normparam.checkpoints.inputs import Input
+from normparam.weights.lora import MERGE_FIRST, Pair
 
 Configs = dict[str, Config]
 """peft's settings, by the prefix of the keys that they are for."""

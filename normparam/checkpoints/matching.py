@@ -14,11 +14,11 @@ from typing import Any
 from torch import Tensor
 
 from normparam._messages import Argument, Message
-from normparam.checkpoints.disk import files
-from normparam.checkpoints.disk.inputs import Input
-from normparam.checkpoints.disk.report import Report, leave_out
-from normparam.checkpoints.mean import first_difference
+from normparam.checkpoints import files
+from normparam.checkpoints.inputs import Input
+from normparam.checkpoints.report import Report, leave_out
 from normparam.weights.blending import is_blendable, is_codes
+from normparam.weights.mean import first_difference
 
 Units = dict[str, list[str]]
 _MOST_GLOBS = 6

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from normparam.checkpoints.disk.limits import MAX_CLASSES
+from normparam.checkpoints.limits import MAX_CLASSES
 
 _MADE = "normparam.made"
 _UNKNOWN = re.compile(r"Unsupported global: GLOBAL (\S+) was not")

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normparam.checkpoints import layouts, native
-from normparam.checkpoints.layouts import Entry
-from normparam.checkpoints.reading import gains, native_actions, read
 from normparam.linalg import restating
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import on_host
 from normparam.linalg.spec import NormSpec
+from normparam.weights import layouts, native
+from normparam.weights.layouts import Entry
+from normparam.weights.reading import gains, native_actions, read
 
 
 def _native(entry: Entry, state: Mapping[str, Any], value: Tensor) -> dict[str, Tensor]:

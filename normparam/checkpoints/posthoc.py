@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message
-from normparam.checkpoints.disk.snapshots import Snapshot, read_folder, read_tensors
-from normparam.checkpoints.mean import RunningMean
+from normparam.checkpoints.snapshots import Snapshot, read_folder, read_tensors
 from normparam.linalg.profiles import best_mix, exponent
+from normparam.weights.mean import RunningMean
 
 Mix = list[tuple[Snapshot, float]]
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message, listed
-from normparam.checkpoints.disk import adapter_configs
-from normparam.checkpoints.disk.adapter_configs import Configs
-from normparam.checkpoints.disk.adapter_scales import Scale, Settings
-from normparam.checkpoints.disk.files import about
-from normparam.checkpoints.disk.finding import State
-from normparam.checkpoints.disk.inputs import Input
-from normparam.checkpoints.disk.matching import Skip
-from normparam.checkpoints.disk.report import Report, leave_out
-from normparam.checkpoints.lora import MERGE_FIRST, Pair, pairs_in, unknown_factors
-from normparam.checkpoints.mean import first_difference
+from normparam.checkpoints import adapter_configs
+from normparam.checkpoints.adapter_configs import Configs
+from normparam.checkpoints.adapter_scales import Scale, Settings
+from normparam.checkpoints.files import about
+from normparam.checkpoints.finding import State
+from normparam.checkpoints.inputs import Input
+from normparam.checkpoints.matching import Skip
+from normparam.checkpoints.report import Report, leave_out
+from normparam.weights.lora import MERGE_FIRST, Pair, pairs_in, unknown_factors
+from normparam.weights.mean import first_difference
 
 
 class _Adapter:

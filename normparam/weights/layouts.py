@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normparam.checkpoints.native import SETTINGS_KEY
+from normparam.weights.native import SETTINGS_KEY
 
 NATIVE = "normparam"
 SCALED = "imaginaire scaled"

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normparam.checkpoints import layouts, native
-from normparam.checkpoints.layouts import Entry
 from normparam.linalg.conv_geometry import Geometry
 from normparam.linalg.matrix import flatten, on_host, sides
 from normparam.linalg.spec import NormSpec
+from normparam.weights import layouts, native
+from normparam.weights.layouts import Entry
 
 
 class AmbiguousAxisError(ValueError):

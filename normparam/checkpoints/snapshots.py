@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message
-from normparam.checkpoints import native
 from normparam.checkpoints.atomic import atomically
-from normparam.checkpoints.disk.files import safetensors_library
+from normparam.checkpoints.files import safetensors_library
+from normparam.weights import native
 
 METADATA = "normparam.snapshot"
 _NAME = re.compile(r"snapshot-(\d+)-(\d+)\.safetensors")

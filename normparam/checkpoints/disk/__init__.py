@@ -1,1 +1,0 @@
-"""Checkpoints on disk: finding them, reading them without their code, and writing their mean."""
