@@ -31,8 +31,8 @@ from normparam.averaging.choosing import name_of
 from normparam.averaging.options import Beta
 from normparam.averaging.swapping import copy_to_model
 from normparam.checkpoints import trainer_file
+from normparam.checkpoints.folders import TRAINER_FILE
 from normparam.checkpoints.trainer_file import Stored
-from normparam.weights.averagers import TRAINER_FILE
 from normparam.weights.blending import is_codes
 from normparam.weights.naming import layers_of
 

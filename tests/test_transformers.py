@@ -259,7 +259,8 @@ def test_the_mean_of_its_checkpoints(tmp_path, build):
     average(tmp_path / "live", tmp_path / "theirs")
     lagging, ours, theirs = (files_of(tmp_path / name) for name in ("lagging", "ours", "theirs"))
     assert lagging != ours == theirs
-    assert not (tmp_path / "theirs/average").exists()
+    # Their `average/` folders are what the other run saved in the model's place.
+    assert files_of(tmp_path / "theirs/average" / ("adapter" * (build is adapted))) == lagging
 
 
 def test_an_interrupted_run_leaves_no_average_in_the_way(tmp_path):

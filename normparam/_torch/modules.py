@@ -159,7 +159,8 @@ def cast_override(base: type[nn.Module], after: Callable[[Any], None]) -> dict[s
 
 
 EXTRA_STATE_KEY = "_extra_state"
-PICKLED_TABLES = ("_parameters", "_modules")  # in the state of a pickled module
+PICKLED_TABLES = ("_parameters", "_buffers", "_modules")  # in the state of a pickled module
+UNSAVED_FIELD = "_non_persistent_buffers_set"
 PARAMETERS_FIELD = "_parameters"
 RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
 

@@ -16,14 +16,13 @@ from normparam.averaging.swapping import scratch_model
 from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.tracker import Tracker
 from normparam.linalg.matrix import autocast_off
-from normparam.weights.averagers import FOREIGN, under, without_used_scales
+from normparam.weights.averagers import SHADOWS, foreign, under, without_used_scales
 from normparam.weights.computed import refit_all
 from normparam.weights.converting import fold_state_dict
 from normparam.weights.copying import independent_copy
 from normparam.weights.naming import resolve
 
 _NESTS = ("params_ema", "state_dict_ema", "model_ema", "G_ema", "g_ema", "generator_ema", "ema")
-_COUNTERS = ("optimization_step", "num_updates")  # diffusers' and torch_ema's
 
 
 def named_tensors(tracker: Tracker, average: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -88,12 +87,11 @@ def _unpacked(tracker: Tracker, state: Mapping[str, Any]) -> tuple[dict[str, Ten
     nest = next((state[key] for key in _NESTS if isinstance(state.get(key), Mapping)), None)
     if nest is not None:
         return _unpacked(tracker, nest)
-    if "shadow_params" in state:
-        count = next((int(state[key]) for key in _COUNTERS if state.get(key) is not None), None)
-        return _from_list(tracker, state["shadow_params"]), count
-    for counter, prefix, _ in FOREIGN:
-        if counter in state and (inner := under(state, prefix)):
-            return named_tensors(tracker, inner), int(state[counter])
+    if found := foreign(state):
+        count = None if found.counter is None else int(state[found.counter])
+        if found.average is None:
+            return _from_list(tracker, state[SHADOWS]), count
+        return named_tensors(tracker, under(state, found.average)), count
     if not all(isinstance(v, Tensor) or k.endswith(EXTRA_STATE_KEY) for k, v in state.items()):
         raise ValueError(
             f"This is not a state dict: it has {', '.join(map(repr, list(state)[:6]))}. Pass the "

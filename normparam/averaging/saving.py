@@ -23,7 +23,7 @@ from normparam.averaging.options import Options
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker
 from normparam.weights import native
-from normparam.weights.averagers import COUNTER, FOREIGN, STACK, under
+from normparam.weights.averagers import COUNTER, STACK, foreign, under
 from normparam.weights.naming import join, layers_of, resolve
 
 _FROZEN = "frozen."
@@ -118,12 +118,9 @@ def _take(state: dict[str, Any], prefix: str) -> dict[str, Any]:
 def _translate(tracker: Tracker, load: Load) -> None:
     """Rewrite another averager's keys as ours."""
     state, prefix = load.state, load.prefix
-    found = [
-        keys for keys in FOREIGN if prefix + keys[0] in state and under(state, prefix + keys[1])
-    ]
-    if not found:
+    counter, average_prefix, live_prefix = foreign(under(state, prefix)) or (None, None, None)
+    if counter is None or average_prefix is None:
         return
-    counter, average_prefix, live_prefix = found[0]
     average = importing.named_tensors(tracker, _take(state, prefix + average_prefix))
     live = _take(state, prefix + live_prefix) if live_prefix else {}
     count = int(state.pop(prefix + counter))

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from normparam._torch.layer_class import base_class
-from normparam.averaging.reconciling import stack_layers
 from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.writing import write
-from normparam.linalg.matrix import autocast_off, working_dtype
+from normparam.linalg.matrix import autocast_off
 from normparam.weights import lora
-from normparam.weights.blending import is_blendable, pruned_mean, role_of
-from normparam.weights.computed import computed_in
+from normparam.weights.blending import role_of
 from normparam.weights.copying import independent_copy
-from normparam.weights.mean import first_difference, shapes_of, shares
-from normparam.weights.naming import join, layers_of
+from normparam.weights.mean import ModelMean, first_difference, masks_in, shapes_of, shares
+from normparam.weights.naming import layers_of
 
 State = dict[str, Tensor]
 
@@ -55,35 +54,13 @@ def _check_have_a_mean(members: Sequence[nn.Module], states: Sequence[State]) ->
             )
 
 
-def _share_masks(name: str, states: Sequence[State]) -> None:
-    """Give the states one mask for a pruned weight, under which each applies what it did."""
-    raw, mask = f"{name}_orig", f"{name}_mask"
-    masks, first = torch.stack([s[mask].to(states[0][mask]) for s in states]), states[0][raw]
-    for state, own in zip(states, masks, strict=True) if (masks != masks[0]).any() else ():
-        state[raw], state[mask] = pruned_mean(state[raw].to(first) * own, first, masks.sum(0))
-
-
-def _mean(tracked: Tracked, states: Sequence[State], parts: Sequence[float]) -> Tensor:
-    for number, state in enumerate(states):
+def _check_ties(tensors: Iterable[Tracked], states: Sequence[State]) -> None:
+    for tracked, (number, state) in itertools.product(tensors, enumerate(states)):
         if not all(torch.equal(state[alias], state[tracked.name]) for alias in tracked.names[1:]):
             raise ValueError(
                 f"Model {number} does not match model 0: its {tracked.names[1]} is not tied to "
                 f"{tracked.name}. Put a model without that tie first."
             )
-    role = role_of(tracked.attribute, tracked.raw(), tracked.layer)
-    dtype = working_dtype(tracked.dtype) if role == "value" else tracked.dtype
-    values = [{tracked.attribute: s[tracked.name].to(tracked.device, dtype)} for s in states]
-    rows = stack_layers(tracked, values)[tracked.attribute]
-    same = (rows == rows[0]).all(0)
-    if same.all() or (role == "exact" and same.numel() == 1 and not is_blendable(rows)):  # a count
-        return rows[0]
-    if role != "value":
-        fix = "Average them before quantizing" if role == "codes" else "Give all the same one"
-        raise ValueError(f"The models differ in {tracked.name}, which has no mean. {fix}.")
-    mean = torch.tensordot(rows.new_tensor(parts), rows, dims=1)
-    if not (same | mean.isfinite()).all():
-        raise ValueError(f"{tracked.name} is not finite in one of the models. Leave it out.")
-    return torch.where(same, rows[0], mean)
 
 
 @autocast_off()
@@ -115,9 +92,14 @@ def soup(models: Iterable[nn.Module], weights: Iterable[float] | None = None) ->
     ]
     _check_have_a_mean(members, states)
     result = independent_copy(members[0], plain=True)
-    for path, layer in layers_of(result):
-        for name in computed_in(layer, pruned=True):  # all others have been folded
-            _share_masks(join(path, name), states)
-    for tracked in Inventory(result, True).tensors:
-        write([tracked], [_mean(tracked, states, parts)], [tracked.layer])
+    own = Inventory(result, True)
+    _check_ties(own.tensors, states)
+    roles = {t.name: role_of(t.attribute, t.raw(), t.layer) for t in own.tensors}
+    masks = masks_in({name: states[0][name] for name in roles})
+    mean = ModelMean(lambda name, _: roles[name], masks, {}, "Give all the models the same one.")
+    for number, (state, share) in enumerate(zip(states, parts, strict=True)):
+        if share:
+            values = ((each.name, state[each.name].to(each.device)) for each in own.tensors)
+            mean.add(values, share, f"model {number}")
+    write(own.tensors, [*mean.result().values()], own.modules)
     return result.eval()

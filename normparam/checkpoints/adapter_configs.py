@@ -24,6 +24,8 @@ _SCALING = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
 _TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
 _TRAINING = {"lora_dropout", "inference_mode", "peft_version", "auto_mapping", "runtime_config"}
 _TRAINING |= {"init_lora_weights", "eva_config", "loftq_config", "velora_config"}
+# peft writes these whether or not they are used, and its older versions lack them.
+_TRAINING |= {"qalora_group_size", "megatron_core"}
 _KEEPS_BASE = ("gaussian", "eva", "orthogonal")
 
 

@@ -106,7 +106,8 @@ class Settings:
         stacks, found = bool(self.config.get("target_parameters")), dict[Pair, Scale]()
         modules: dict[str, dict[Pair, int]] = {}
         for pair, count in rows.items():
-            module = re.sub(r"(\.base_layer)+$", "", pair.layer.removeprefix(prefix))
+            # An attention layer's output projection has the settings of that layer.
+            module = re.sub(r"(\.base_layer)+(\.out_proj)?$", "", pair.layer.removeprefix(prefix))
             modules.setdefault(module, {})[pair] = count
         for module, own in modules.items():
             found |= (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message, listed
-from normparam.checkpoints import adapter_configs
+from normparam.checkpoints import adapter_configs, vocabularies
 from normparam.checkpoints.adapter_configs import Configs
 from normparam.checkpoints.adapter_scales import Scale, Settings
 from normparam.checkpoints.files import about
@@ -81,6 +81,12 @@ def _joined(pair: Pair, shares: Mapping[_Adapter, float]) -> tuple[Tensor, Tenso
         if pair.bias in adapter.state:
             biases.append(adapter.state[pair.bias].double() * (share * scale))
     return torch.cat(ups, 2), torch.cat(downs, 1), torch.stack(biases).sum(0) if biases else None
+
+
+def _exact_rank(pair: Pair, adapters: Collection[_Adapter]) -> int:
+    """The sum of their ranks, which need not pass the layer's width."""
+    up, down = pair.factors(next(iter(adapters)).state)
+    return min(sum(each.scales[pair].rank for each in adapters), len(up), down[0].numel())
 
 
 def _stored(pair: Pair, like: State, up: Tensor, down: Tensor, rank: int) -> State:
@@ -172,25 +178,32 @@ class Adapters:
                 del pairs[pair]
         return pairs
 
+    def _check_unknown(self, skip: Skip) -> None:
+        """Beside a whole model's config, such matrices are the architecture's own weights."""
+        first, *others = sources = [adapter.source for adapter in self._all]
+        if all(map(vocabularies.config_of, sources)):
+            return
+        odd = [key for key in unknown_factors(first.like, self.keys) if not skip.matches(key)]
+        own = first.read(odd) if odd else {}
+        for other in others if odd else ():
+            if any(not own[k].equal(v) for k, v in other.read(own.keys() & other.like).items()):
+                raise ValueError(
+                    f"{listed(odd, 3)} look like the factors of an adapter, in a spelling that is "
+                    f"not known, and the mean of each is not the adapters' mean. {MERGE_FIRST}"
+                )
+
     def merge(
         self, shares: Sequence[float], newest: int, rank: int | None, skip: Skip, report: Report
     ) -> None:
         """Make factors whose product is the mean of the inputs'. `rank` lets them fall short."""
-        if odd := [
-            k for k in unknown_factors(self._all[0].source.like, self.keys) if not skip.matches(k)
-        ]:
-            report.warnings.append(
-                f"{listed(odd, 3)} may be the factors of an adapter, in a spelling that is not "
-                "known. They were averaged one by one, which is not the adapters' mean. "
-                + MERGE_FIRST
-            )
+        self._check_unknown(skip)
         if not (pairs := self._shares_by_pair(shares, newest, skip, report)):
             return
         for adapter in self._all:
             with about(adapter.source.path):
                 adapter.read(self._scaled)
         if self._scaled:
-            widest = max(sum(a.scales[pair].rank for a in own) for pair, own in pairs.items())
+            widest = max(_exact_rank(pair, own) for pair, own in pairs.items())
             ranks = dict.fromkeys(pairs, rank or widest)
         else:
             ranks = self._kept_ranks(pairs)

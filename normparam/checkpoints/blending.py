@@ -5,25 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from normparam._messages import listed
-from normparam.checkpoints import files, matching
+from normparam._messages import Argument, Message, listed
+from normparam.checkpoints import files, matching, vocabularies
 from normparam.checkpoints.adapters import Adapters
 from normparam.checkpoints.files import about
 from normparam.checkpoints.finding import State, units
 from normparam.checkpoints.inputs import Input
 from normparam.checkpoints.report import Report, Watcher, leave_out
-from normparam.weights.blending import is_blendable, pruned_mean, role_of
+from normparam.weights.blending import role_of
 from normparam.weights.converting import Dims, dim_for, folded_items
-from normparam.weights.layouts import detect
-from normparam.weights.mean import RunningMean
-from normparam.weights.reading import read
-from normparam.weights.restating import restated
+from normparam.weights.layouts import detect, read, restated
+from normparam.weights.mean import ModelMean, masks_in
 
 _HASHES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
-_APPLIED, _KEPT = " (applied)", " (kept)"
 
 
 class Context(NamedTuple):
@@ -36,24 +30,23 @@ class Context(NamedTuple):
     watcher: Watcher
 
 
-def _mask_of(name: str) -> str:
-    return name.removesuffix("_orig") + "_mask" if name.endswith("_orig") else ""
-
-
-def _units(source: Input, without: set[str]) -> matching.Units:
+def _units(source: Input, without: set[str]) -> dict[str, list[str]]:
     """`finding.units`, with a pruned weight and its mask as one."""
     found = units({key: value for key, value in source.like.items() if key not in without})
-    for name in [name for name in found if found[name] == [name] and _mask_of(name) in found]:
-        found[name] += found.pop(_mask_of(name))
+    for raw, mask in masks_in(source.like).items():
+        if found.get(raw) == [raw] and mask in found:
+            found[raw] += found.pop(mask)
     return found
 
 
 class Blend:
-    """The weighted mean of what `sources` apply. What cannot be blended is the first one's.
+    """The weighted mean of what `sources` apply. A count is the first one's.
 
     Args:
         newest: the index of the source whose skipped tensors are kept.
         writes_config: whether an adapter's config is written too, so that its rank may change.
+        is_loose: whether it may be no model at all, such as a history. What it has that cannot be
+            averaged is then kept.
     """
 
     def __init__(
@@ -63,20 +56,36 @@ class Blend:
         newest: int,
         writes_config: bool,
         context: Context,
+        is_loose: bool = False,
     ) -> None:
         self.sources, self.first, self._shares = sources, sources[0], shares
         self._newest, self._context, report = newest, context, context.report
+        self.is_untied = vocabularies.restore_ties(sources)
         self.adapters = Adapters(sources, writes_config)
         self._units = [_units(source, self.adapters.keys) for source in sources]
+        self._grown = vocabularies.grown(sources)
+        shapes: list[matching.Shapes] = [
+            {
+                n: self._grown.get(n, getattr(s.like[keys[0]], "shape", ()))
+                for n, keys in own.items()
+            }
+            for s, own in zip(sources, self._units, strict=True)
+        ]
         every = {name: keys for own in self._units for name, keys in own.items()}
-        skipped = {n: None for n, keys in every.items() if context.skip.matches(n, *keys)}
-        self._names = matching.shared_names(sources, self._units, skipped, report)
-        self._kept = {name: None for name in self._units[newest] if name in skipped}
-        leave_out(report, self._kept, f"skipped, and taken from {sources[newest].path}")
-        leave_out(report, (name for name in skipped if name not in self._kept), "skipped")
-        matching.check_meanings(sources, self._names, report)
+        place = "" if self.first.name == "." else f"{self.first.name}/"
+        skipped = [n for n, keys in every.items() if context.skip.matches(n, place + n, *keys)]
+        odd = (matching.unlike if is_loose else matching.odd_indices)(sources, shapes)
+        left = dict.fromkeys(odd, "not alike in all the inputs") | dict.fromkeys(skipped, "skipped")
+        matching.check_alike(sources, shapes, left)
+        self._names = [name for name in self._units[0] if name not in left]
+        self._kept = {name: None for name in self._units[newest] if name in left}
+        for name in self._kept:
+            left[name] += f", and taken from {sources[newest].path}"
+        for why in dict.fromkeys(left.values()):
+            leave_out(report, (place * is_loose + n for n in left if left[n] == why), why)
+        vocabularies.check_rows_agree(sources, [*self._names])
         self.adapters.merge(shares, newest, context.rank, context.skip, report)
-        self._differing: dict[str, None] = {}
+        self._counts: dict[str, None] = {}
 
     def _size(self, at: int, names: Iterable[str]) -> int:
         like, own = self.sources[at].like, self._units[at]
@@ -99,64 +108,31 @@ class Blend:
 
     def _mean(
         self, names: Sequence[str], applied: Callable[[State], Iterable[tuple[str, Any]]]
-    ) -> tuple[State, dict[str, torch.dtype]]:
-        """The mean, in at least float32, of what each source `applied`; and the widest dtypes."""
-        exact: set[str] = set()
-        mean, dtypes, extras = RunningMean(exact), dict[str, torch.dtype](), dict[str, Any]()
-        pruned = {n: _mask_of(n) for n in names if self._units[0][n] == [n, _mask_of(n)]}
-        masks = set(pruned.values())
+    ) -> ModelMean:
+        """The mean of what each source `applied`."""
+        like = self.first.like
+        masks = masks_in({k: like[k] for n in names if n in like for k in self._units[0][n][:2]})
+        mean = ModelMean(
+            lambda name, value: role_of(name, value, like), masks, self._grown, matching.SKIP_IT
+        )
 
-        def tensors(at: int) -> Iterator[tuple[str, Tensor]]:
+        def items(at: int) -> Iterator[tuple[str, Any]]:
             with about(self.sources[at].path):
-                state = self._read(at, names)
-                for name, value in applied(state):
-                    if not isinstance(value, Tensor):
-                        extras.setdefault(name, value)
-                        continue
-                    role = role_of(name, value, self.first.like)
-                    fixed = role != "value" or name in masks
-                    if fixed:
-                        exact.add(name)
-                    if fixed and name not in masks:
-                        self._compare(name, mean.mean.get(name), value, role == "codes")
-                    widest = dtypes.get(name, value.dtype)
-                    dtypes[name] = widest if fixed else torch.promote_types(widest, value.dtype)
-                    yield name, value
-                for name, mask in pruned.items():
-                    yield name + _APPLIED, state[name] * state[mask]
-                    yield name + _KEPT, state[mask].ne(0).float()
+                yield from applied(self._read(at, names))
 
         for at, (source, share) in enumerate(zip(self.sources, self._shares, strict=True)):
-            mean.add(tensors(at), share, str(source.path))
-        state = mean.mean
-        for name, mask in pruned.items():
-            parts = state.pop(name + _APPLIED), state[name], state.pop(name + _KEPT)
-            state[name], state[mask] = pruned_mean(*parts)
-        return state | extras, dtypes
-
-    def _compare(self, name: str, first: Tensor | None, value: Tensor, vital: bool) -> None:
-        if first is None or first.shape != value.shape:
-            return
-        if first.dtype == value.dtype and torch.equal(first, value):
-            return
-        if vital or first.dtype.is_floating_point != is_blendable(value):
-            raise ValueError(
-                f"{name} is quantized, and differs from {self.first.path}. Average the models "
-                "from before quantizing."
-            )
-        self._differing[name] = None
+            mean.add(items(at), share, str(source.path))
+        self._counts |= mean.counts
+        return mean
 
     def normalized(self) -> list[str]:
         """The weights that `folded` writes under other keys than the newest source has."""
-        own = self._units[self._newest]
-        return [name for name, keys in own.items() if keys not in ([name], [name, _mask_of(name)])]
+        return [entry.name for entry in detect(self.sources[self._newest].like)]
 
     def folded(self) -> State:
         """The whole mean, as plain weights."""
         dims = self._context.dims
-        mean, dtypes = self._mean(self._names, lambda state: folded_items(state, None, dims))
-        for name, dtype in dtypes.items():
-            mean[name] = mean[name].to(dtype)
+        mean = self._mean(self._names, lambda state: folded_items(state, None, dims)).result()
         with about(self.sources[self._newest].path):
             mean.update(folded_items(self._read(self._newest, list(self._kept)), None, dims))
         return mean | self.adapters.tensors
@@ -171,25 +147,36 @@ class Blend:
             entries = detect(state)
             parts = {key for entry in entries for key in entry.keys.values()}
             for entry in entries:
+                if entry.name in state.keys() - parts:
+                    raise ValueError(f"It has {entry.name} both plain and normalized. Delete one.")
                 yield entry.name, read(entry, state, dim_for(entry.name, None, dims)).applied()
             yield from ((key, value) for key, value in state.items() if key not in parts)
 
-        mean, dtypes = self._mean(names, applied)
-        derived = [key for name in names if own[name] != [name] for key in own[name]]
-        state = self.first.read(derived) if derived else {}
-        for entry in detect(state):
-            value, dim = mean.pop(entry.name), dim_for(entry.name, None, dims)
-            mean |= restated(entry, state, value, dim)
-        return {key: v.to(dtypes[key]) if key in dtypes else v for key, v in mean.items()} | kept
+        entries = detect({key: self.first.like[key] for name in names for key in own[name]})
+        mean = self._mean(names, applied).result(wide={entry.name for entry in entries})
+        state = self.first.read(k for e in entries for k in e.keys.values()) if entries else {}
+        for entry in entries:
+            new = restated(entry, state, mean.pop(entry.name), dim_for(entry.name, None, dims))
+            if new is None:
+                cause = f"{entry.name} cannot hold the mean in its layout ({entry.layout}). "
+                fix = "For a file of plain weights, pass ", Argument("keep_container", False), "."
+                raise ValueError(Message(cause, *fix))
+            mean |= new
+        return mean | kept
+
+    def whole(self) -> State:
+        """The whole mean, under the first source's keys and in their order."""
+        mean = self.in_layout(list(self.sizes())) | self.adapters.tensors
+        return {key: mean[key] for key in self.first.like if key in mean} | mean
 
     def header(self) -> dict[str, str]:
         """What the first source's safetensors header says that is true of the mean too."""
         header = files.metadata_of(self.first.path)
         return self.adapters.in_header({k: v for k, v in header.items() if k not in _HASHES})
 
-    def tell_of_differences(self) -> None:
-        """Once the mean is made, note the tensors that have none and were not alike."""
-        if names := self._differing:
+    def tell_of_counts(self) -> None:
+        """Once the mean is made, note the counts that were not alike."""
+        if names := self._counts:
             report, path = self._context.report, self.first.path
             report.left_out |= dict.fromkeys(names, f"it has no mean, and was taken from {path}")
             report.notes.append(

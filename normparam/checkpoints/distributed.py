@@ -13,6 +13,7 @@ from torch import Tensor
 
 from normparam._messages import Argument, Message
 from normparam.checkpoints import limits
+from normparam.checkpoints.files import UnreadableError
 
 METADATA = ".metadata"
 
@@ -56,7 +57,7 @@ class Folder:
                 warnings.simplefilter("ignore")  # that there is no process group
                 yield
         except (Exception, self.library.CheckpointException) as error:
-            raise ValueError(
+            raise UnreadableError(
                 f"{self.path} is cut off, damaged or lacks a .distcp file. Copy it again, whole."
             ) from error
 

@@ -29,6 +29,10 @@ EXPORT = (
 PASS_FORCE = Message(" exists. Pass ", Argument("force", True), " to replace it.")
 
 
+class UnreadableError(ValueError):
+    """A checkpoint is cut off, damaged or not all there, as when its run was killed."""
+
+
 def safetensors_library() -> Any:
     try:
         import safetensors.torch
@@ -55,11 +59,11 @@ def about(path: Path) -> Iterator[None]:
 def _kind(path: Path) -> str:
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
-        raise ValueError(f"{path} {problem}. Pass a checkpoint file.")
+        raise UnreadableError(f"{path} {problem}. Pass a checkpoint file.")
     with path.open("rb") as file:
         head = file.read(4096)
     if not head:
-        raise ValueError(f"{path} is empty. Save or download it again.")
+        raise UnreadableError(f"{path} is empty. Save or download it again.")
     if head[8:9] == b"{" and head[5:8] == bytes(3):
         return "safetensors"
     if head.startswith(b"PK"):
@@ -70,7 +74,7 @@ def _kind(path: Path) -> str:
         return "index"
     if head.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run git lfs pull.")
-    raise ValueError(f"{path} is not a torch or safetensors file. Pass a checkpoint.")
+    raise UnreadableError(f"{path} is not a torch or safetensors file. Pass a checkpoint.")
 
 
 def _unpacked_size(path: Path) -> int:
@@ -85,7 +89,7 @@ def _has_old_mark(path: Path) -> bool:
         return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
 
 
-def _why_unread(path: Path, error: Exception, stand_ins: StandIns) -> str:
+def _why_unread(path: Path, error: Exception, stand_ins: StandIns) -> str | None:
     text = str(error) if isinstance(error, pickle.UnpicklingError) else ""
     if "TorchScript" in str(error):
         return f"{path} holds pickled code (TorchScript), which is not loaded here. {EXPORT}"
@@ -105,14 +109,22 @@ def _why_unread(path: Path, error: Exception, stand_ins: StandIns) -> str:
     if stand_ins.classes and ("but got" in text or isinstance(error, TypeError | AttributeError)):
         names = listed(stand_ins.classes, 3)
         return f"{path} holds an object that cannot be read without its code ({names}). {EXPORT}"
-    return f"{path} is cut off, damaged or not a torch file. Save or download it again."
+    return None
+
+
+def _unread(path: Path, error: Exception, stand_ins: StandIns) -> ValueError:
+    if cause := _why_unread(path, error, stand_ins):
+        return ValueError(cause)
+    return UnreadableError(
+        f"{path} is cut off, damaged or not a torch file. Save or download it again."
+    )
 
 
 def _load_torch(path: Path, zipped: bool, stand_ins: StandIns) -> Any:
     try:
         unpacked = _unpacked_size(path) if zipped else 0
     except (zipfile.BadZipFile, NotImplementedError) as error:
-        raise ValueError(_why_unread(path, error, stand_ins)) from error
+        raise _unread(path, error, stand_ins) from error
     with about(path):
         limits.check_size(unpacked, path.stat().st_size)
     # Mapping needs the name, but torch trusts a name that ends in .safetensors.
@@ -125,7 +137,7 @@ def _load_torch(path: Path, zipped: bool, stand_ins: StandIns) -> Any:
                 return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
         except Exception as error:  # a damaged pickle can raise anything
             if not stand_ins.learn(error):
-                raise ValueError(_why_unread(path, error, stand_ins)) from error
+                raise _unread(path, error, stand_ins) from error
         if zipped and is_first:  # else each name would cost a load; a load will tell any damage
             with contextlib.suppress(Exception):
                 stand_ins.add_all(torch.serialization.get_unsafe_globals_in_checkpoint(path))
@@ -169,7 +181,7 @@ def shard_paths(path: Path) -> dict[Path, list[str]]:
         for key, name in parse_json(data, path)["weight_map"].items():
             shards[Path(name)].append(key)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
+        raise UnreadableError(
             f'{path} is not valid JSON with a "weight_map". Pass a checkpoint or its shard index.'
         ) from error
     if not shards or any(name.is_absolute() or ".." in name.parts for name in shards):
@@ -184,7 +196,9 @@ def _opened(path: Path) -> Iterator[Any]:
         with safetensors.safe_open(path, "pt") as file:
             yield file
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off or damaged. Save or download it again.") from error
+        raise UnreadableError(
+            f"{path} is cut off or damaged. Save or download it again."
+        ) from error
 
 
 def metadata_of(path: Path) -> dict[str, str]:

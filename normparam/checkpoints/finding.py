@@ -1,53 +1,49 @@
-"""Finding the model in a checkpoint, among optimizer state and wrappers' prefixes."""
+"""Finding the models in a checkpoint, among optimizer state and wrappers' prefixes."""
 
 from __future__ import annotations
 
 import collections
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normparam._messages import Argument, Message, listed
-from normparam._torch.modules import EXTRA_STATE_KEY, PICKLED_TABLES
+from normparam._torch.modules import EXTRA_STATE_KEY, PICKLED_TABLES, UNSAVED_FIELD
 from normparam._torch.wrappers import COMPILED_PREFIX
+from normparam.checkpoints import limits
 from normparam.checkpoints.files import EXPORT
-from normparam.checkpoints.limits import MAX_AVERAGES, Place, children, leaves
+from normparam.checkpoints.limits import (
+    MAX_AVERAGES,
+    MAX_DEPTH,
+    MAX_LAYERS,
+    Place,
+    children,
+    leaves,
+)
 from normparam.checkpoints.stand_ins import Inert
-from normparam.weights.averagers import COUNTER, FOREIGN, STACK, under, without_used_scales
+from normparam.weights.averagers import COUNTER, SHADOWS, STACK, foreign, under, without_used_scales
 from normparam.weights.blending import is_blendable
 from normparam.weights.layouts import detect
 
 State = dict[str, Any]
-_MODEL_NAME = re.compile(r"model|net|state_dict|params|weights|(?<![a-z])ema|generator", re.I)
+_OUR_CALLBACK = re.compile(r"callbacks/ModelAverageCallback\[(.*)\]")
 
 
-class _Candidate(NamedTuple):
+class Model(NamedTuple):
+    """One of a file's models."""
+
     place: Place
     stored: State
-    """The dict that it is, or is in."""
+    """The entries of the file that it is made from."""
     build: Callable[[], State]
-    holder: Any
-    part: str
-    """Its name within an averager's state dict."""
-
-
-class Found(NamedTuple):
-    """The chosen model of a file."""
-
-    name: str
-    state: State
-    holder: Any
-    """The dict of the file that its tensors are in."""
-    prefix: str | None
-    """What their keys start with there. None if they are rows of a stack."""
-    left_out: collections.Counter[str]
-    """How many other tensors the file has, by where they are."""
-    rivals: list[str]
-    """The names of the file's other models."""
+    put: Callable[[str, Tensor], None]
+    """Replaces one of the built tensors in the file."""
+    is_row: bool = False
+    """Whether it is one of a ModelAverage's averages, which are plain models."""
 
 
 def units(state: State) -> dict[str, list[str]]:
@@ -82,87 +78,218 @@ def _average(stack: State, live: State, index: int) -> State:
     return model
 
 
-def _split_container(state: State) -> dict[str, Callable[[], State]]:
-    """The models in an averager's state dict, by name; or the dict itself, under ""."""
-    if COUNTER in state and (stack := under(state, f"{STACK}.")):
+def _put_row(holder: State, index: int, name: str, value: Tensor) -> None:
+    if (rows := holder.get(f"{STACK}.{name}")) is not None:
+        holder[f"{STACK}.{name}"] = rows = rows.clone()
+        rows[index % len(rows)] = value
+
+
+def _put_key(holder: State, prefix: str, name: str, value: Tensor) -> None:
+    if not prefix or prefix + name in holder:  # a part may be filled up from another model
+        holder[prefix + name] = value
+
+
+def _put_item(shadows: list[Tensor], name: str, value: Tensor) -> None:
+    shadows[int(name.rpartition(".")[2])] = value
+
+
+def _models_of(holder: State, own: State, place: Place, around: State) -> dict[str, Model]:
+    """Those in an averager's state dict, by name; or the dict itself, under "".
+
+    `around` is the model that our Lightning callback saves its state beside.
+    """
+
+    def part(prefix: str, build: Callable[[], State]) -> Model:
+        return Model(place, own, build, functools.partial(_put_key, holder, prefix))
+
+    if COUNTER in own and (stack := under(own, f"{STACK}.")):
         counts = {len(v) if isinstance(v, Tensor) and v.ndim else 0 for v in stack.values()}
         if not 0 < min(counts) <= max(counts) <= MAX_AVERAGES:
             raise ValueError(
                 f"Its stack of averages must have 1 to {MAX_AVERAGES} rows. Use a good copy."
             )
-        live = under(state, "module.")
-        models: dict[str, Callable[[], State]] = {
-            f"{STACK}.{index}": functools.partial(_average, stack, live, index)
-            for index in range(max(counts))
+        live = around | under(own, "module.")
+        models = {
+            f"{STACK}.{at}": Model(
+                place,
+                own,
+                functools.partial(_average, stack, live, at),
+                functools.partial(_put_row, holder, at),
+                is_row=True,
+            )
+            for at in range(max(counts))
         }
-        return {**models, **({"module": live.copy} if live else {})}
-    for counter, *prefixes in FOREIGN:
-        found = {prefix[:-1]: under(state, prefix) for prefix in prefixes if prefix}
-        if counter in state and next(iter(found.values())):
-            return {name: without_used_scales(model).copy for name, model in found.items() if model}
-    return {"": state.copy}
+        return models | ({"module": part("module.", live.copy)} if under(own, "module.") else {})
+    if found := foreign(own):
+        inner = {prefix: under(own, prefix) for prefix in found[1:] if prefix}
+        return {p[:-1]: part(p, without_used_scales(v).copy) for p, v in inner.items() if v}
+    return {"": part("", own.copy)}
+
+
+def _tables_of(value: Any) -> list[Any] | None:
+    """The parameters, buffers and layers of an object that stands for a module."""
+    state = value.made.state if isinstance(value, Inert) else None
+    if not isinstance(state, dict) or not isinstance(state.get(PICKLED_TABLES[0]), dict):
+        return None
+    parameters, buffers, layers = (children(state.get(name)) for name in PICKLED_TABLES)
+    unsaved = state.get(UNSAVED_FIELD) if isinstance(state.get(UNSAVED_FIELD), set) else ()
+    return [[*parameters, *(each for each in buffers if each[0] not in unsaved)], layers]  # type: ignore[operator]
+
+
+def _state_of(module: Inert, allowance: Iterator[int]) -> State:
+    """What its `state_dict` would give. A layer that is held twice counts twice."""
+    state, waiting = State(), [("", module, 0)]
+    for _ in allowance:
+        if not waiting:
+            return state
+        prefix, layer, depth = waiting.pop()
+        limits.check_depth(depth)
+        tensors, layers = _tables_of(layer) or ((), ())
+        if len(prefix) > limits.MAX_KEY:
+            return {prefix: torch.empty(0)}  # which is then refused, as any long key
+        if len(state) + len(tensors) + len(waiting) + len(layers) > MAX_LAYERS:
+            break
+        state |= {f"{prefix}{name}": value for name, value in tensors if value is not None}
+        waiting += [(f"{prefix}{name}.", inner, depth + 1) for name, inner in layers[::-1]]
+    raise ValueError(f"Its modules have over {MAX_LAYERS} layers or tensors, the limit. {EXPORT}")
+
+
+def _put_data(state: State, name: str, value: Tensor) -> None:
+    """The same object stays, for a module's other attributes that hold it, as an RNN's do."""
+    state[name].data = value
 
 
 def is_optimizer(value: Any) -> bool:
     return isinstance(value, dict) and "state" in value and "param_groups" in value
 
 
-def _search(
-    value: Any, place: Place, seen: dict[int, Place], aliases: dict[str, str]
-) -> Iterator[tuple[str, _Candidate]]:
-    if id(value) in seen:
-        aliases["/".join(place)] = "/".join(seen[id(value)])
-        return
-    if not (items := children(value)):
-        return
-    seen[id(value)] = place
-    if is_optimizer(value):
-        return
-    inner = [
-        found
-        for key, item in items
-        if not str(key).endswith(EXTRA_STATE_KEY)
-        for found in _search(item, (*place, str(key)), seen, aliases)
-    ]
-    yield from inner
-    own = {
-        key: item
-        for key, item in items
-        if isinstance(key, str)
-        and (isinstance(item, Tensor) or key.endswith((EXTRA_STATE_KEY, "_packed_params")))
-    }
-    weights = [
-        key
-        for key, item in own.items()
-        if key.endswith("_packed_params") or (isinstance(item, Tensor) and _is_weight(item))
-    ]
-    # Beside a nested model, loose tensors (fixed noise, a loss history) are not a second one.
-    if any(not inner or "." in key or key.startswith("weight") for key in weights):
-        for name, build in _split_container(own).items():
-            found = _Candidate(place, own, build, value, name)
-            yield "/".join((*place, name) if name else place) or ".", found
-
-
 def _is_weight(tensor: Tensor) -> bool:
     return tensor.ndim > (0 if is_blendable(tensor) else 1)
 
 
-def _likely(models: dict[str, _Candidate]) -> dict[str, _Candidate]:
-    """Without those that are plainly a history or a sample, such as {"loss": tensor}."""
-    stored = {id(model.stored): model.stored for model in models.values()}
-    named = {
-        at
-        for at, state in stored.items()
-        if any("." in key or key.startswith(("weight", "bias")) for key in state)
-    }
-    wide = {at for at, s in stored.items() if any(getattr(v, "ndim", 0) > 1 for v in s.values())}
-    return {
-        name: model
-        for name, model in models.items()
-        if id(model.stored) in (named if named & wide else named | wide)
-        or not named
-        or _MODEL_NAME.search(name.rpartition("/")[2])
-    }
+def has_layers(state: Mapping[str, Any]) -> bool:
+    """Whether its keys are those of layers, as a history's or a batch's are not."""
+    return any("." in key or key.startswith(("weight", "bias")) for key in state)
+
+
+class Contents:
+    """The models in what a file of `size` bytes holds, by name."""
+
+    def __init__(self, root: Any, size: int) -> None:
+        self.root, self._size, self._objects = root, size, dict[Place, Inert]()
+        self._seen, self._aliases = dict[int, Place](), dict[str, str]()
+        self._unpacked, self._layers = 0, iter(range(MAX_LAYERS))
+        self.models = dict(self._search(root, (), False))
+        if not self.models:
+            if objects := [each for each in self._objects.items() if len(each[0]) <= 2]:
+                raise _pickled(*objects[0])
+            raise ValueError("It holds no model weights. Save model.state_dict().")
+
+    def _search(self, value: Any, place: Place, in_object: bool) -> Iterator[tuple[str, Model]]:
+        if id(value) in self._seen:
+            self._aliases["/".join(place)] = "/".join(self._seen[id(value)])
+            return
+        if not (isinstance(value, Inert) or children(value)) or len(place) > 3 * MAX_DEPTH:
+            return
+        self._seen[id(value)] = place
+        if _tables_of(value):
+            own = _state_of(value, self._layers)
+            found = {"": Model(place, own, own.copy, functools.partial(_put_data, own))}
+        elif isinstance(value, Inert):
+            self._objects[place] = value
+            yield from self._search(value.made.state, place, True)
+            return
+        elif place[-1:] == (SHADOWS,) and isinstance(value, list):
+            own = {f"{SHADOWS}.{at}": each for at, each in enumerate(value)}
+            found = {"": Model(place, own, own.copy, functools.partial(_put_item, value))}
+        elif is_optimizer(value):
+            return
+        else:
+            inner = [
+                each
+                for key, item in children(value)
+                if not str(key).endswith(EXTRA_STATE_KEY)
+                for each in self._search(item, (*place, str(key)), in_object)
+            ]
+            yield from inner
+            own = self._own(value, is_beside=bool(inner) or in_object)
+            found = _models_of(value, own, place, self._around(place)) if own else {}
+        # Modules may share their layers, so the limits hold for all of them together.
+        self._unpacked += limits.size_of(own)
+        limits.check_size(self._unpacked, self._size)
+        for name, model in found.items() if own else ():
+            yield "/".join((*place, name) if name else place) or ".", model
+
+    def _own(self, holder: Any, is_beside: bool) -> State:
+        """The holder's entries that make a model, if any do."""
+        own = {
+            key: item
+            for key, item in children(holder)
+            if isinstance(key, str)
+            if isinstance(item, Tensor) or key.endswith((EXTRA_STATE_KEY, "_packed_params"))
+        }
+        weights = {
+            key: item
+            for key, item in own.items()
+            if key.endswith("_packed_params") or (isinstance(item, Tensor) and _is_weight(item))
+        }
+        # Beside a nested model, loose tensors (fixed noise, a loss history) are not a second one.
+        if not weights or (is_beside and not has_layers(weights)):
+            return {}
+        unread = ((str(k), v) for k, v in children(holder) if isinstance(v, Inert))
+        return own | {k: v for k, v in unread if has_layers({k: v}) and not _tables_of(v)}
+
+    def _around(self, place: Place) -> State:
+        ours = _OUR_CALLBACK.fullmatch("/".join(place))
+        state = self.root.get("state_dict") if ours else None
+        if ours is None or not isinstance(state, dict):
+            return {}
+        plain = {key.replace(f"{COMPILED_PREFIX}.", ""): value for key, value in state.items()}
+        return under(plain, ours[1] and f"{ours[1]}.")
+
+    def name_for(self, key: str | None) -> str:
+        """That of the one model, or of the one called `key`."""
+        choose = Message(" Choose one with ", Argument("key"), f": {listed(self.models)}.")
+        if key is None and len(self.models) > 1:
+            raise ValueError(Message(f"It holds {len(self.models)} models.", choose))
+        name = next(iter(self.models)) if key is None else key
+        for alias, first in reversed(self._aliases.items()) if name not in self.models else ():
+            if f"{name}/".startswith(f"{alias}/"):
+                name = first + name.removeprefix(alias)
+        if name not in self.models:
+            raise ValueError(Message(f"It has no model called {key}.", choose))
+        return name
+
+    def state_of(self, name: str) -> State:
+        """That model's state dict, or an error if part of it cannot be read."""
+        state = self.models[name].build()
+        for key, value in state.items():
+            if key.endswith("_packed_params"):
+                raise ValueError(
+                    f"{key} is packed by torch's quantization. "
+                    "Use the model from before quantizing."
+                )
+            if isinstance(value, Inert) and not key.endswith(EXTRA_STATE_KEY):
+                raise _pickled((*self.models[name].place, key), value)
+        return state
+
+    def others(self, name: str, state: State) -> collections.Counter[str]:
+        """How many tensors the file has beside this model's, by where they are."""
+        model = self.models[name]
+        used = {id(tensor) for _, tensor in leaves(state)}
+        used |= {id(model.stored.get(f"{STACK}.{key}")) for key in state}
+        found: collections.Counter[str] = collections.Counter()
+        for place, tensor in leaves(self.root):
+            if id(tensor) not in used:
+                depth = next(n for n in range(len(place)) if place[: n + 1] != model.place[: n + 1])
+                found["/".join((*place[:depth], place[depth].partition(".")[0]))] += 1
+        return found
+
+
+def _pickled(place: Place, value: Inert) -> ValueError:
+    where = f" under {'/'.join(place)}" if place else ""
+    cause = f"It holds pickled code{where} ({value.made.by.name}), which is not loaded here. "
+    return ValueError(cause + EXPORT)
 
 
 def plain_names(state: State) -> dict[str, str]:
@@ -182,83 +309,3 @@ def plain_names(state: State) -> dict[str, str]:
         fix = Argument("keep_prefixes", True)
         raise ValueError(Message("Two keys differ only by a wrapper's prefix. Pass ", fix, "."))
     return dict(zip(state, keys, strict=True))
-
-
-def _left_out(contents: Any, model: _Candidate, state: State) -> collections.Counter[str]:
-    used = {id(tensor) for _, tensor in leaves(state)}
-    used |= {id(model.stored.get(f"{STACK}.{key}")) for key in state}
-    found: collections.Counter[str] = collections.Counter()
-    for place, tensor in leaves(contents):
-        if id(tensor) not in used:
-            depth = next(n for n in range(len(place)) if place[: n + 1] != model.place[: n + 1])
-            found["/".join((*place[:depth], place[depth].partition(".")[0]))] += 1
-    return found
-
-
-def _inert(value: Any, depth: int) -> dict[Place, Inert]:
-    """The objects that stand for something in `value`, down to that depth."""
-    found, seen, level = dict[Place, Inert](), set[int](), {Place(): value}
-    for _ in range(depth + 1):
-        found |= {place: item for place, item in level.items() if isinstance(item, Inert)}
-        fresh = {id(item): (place, item) for place, item in level.items() if id(item) not in seen}
-        seen.update(fresh)
-        level = {(*at, str(k)): v for at, item in fresh.values() for k, v in children(item)}
-    return found
-
-
-def _has_parameters(value: Inert) -> bool:
-    """Whether it stands for a module with weights of its own, or with layers."""
-    state = value.made.state if isinstance(value.made.state, dict) else {}
-    return any(children(state.get(table)) for table in PICKLED_TABLES)
-
-
-def _pickled(place: Place, value: Inert, also: str = "") -> ValueError:
-    where = f" under {'/'.join(place)}" if place else ""
-    cause = f"It holds pickled code{where} ({value.made.by.name}), which is not loaded here. "
-    return ValueError(Message(cause, EXPORT, also))
-
-
-def _check_whole(contents: Any, name: str, model: _Candidate, is_named: bool) -> None:
-    """Raise if weights that cannot be read are in the model, or could be the real model."""
-    for key, value in children(model.holder):
-        is_weight = isinstance(key, str) and ("." in key or key in ("weight", "bias"))
-        if is_weight and isinstance(value, Inert) and not key.endswith(EXTRA_STATE_KEY):
-            raise _pickled((*model.place, key), value)
-    for place, value in ({} if is_named else _inert(contents, max(len(model.place), 1))).items():
-        if _has_parameters(value):
-            raise _pickled(place, value, Message(" Or pass ", Argument("key", name), "."))
-
-
-def find_model(contents: Any, key: str | None) -> Found:
-    """The one model in a file, or the one called `key`."""
-    aliases: dict[str, str] = {}
-    models = dict(_search(contents, (), {}, aliases))
-    if not models:
-        objects = sorted(_inert(contents, 2).items(), key=lambda each: not _has_parameters(each[1]))
-        if objects:
-            raise _pickled(*objects[0])
-        raise ValueError("It holds no model weights. Save model.state_dict().")
-    wanted, likely = key, _likely(models)
-    for alias, first in reversed(aliases.items()):
-        if wanted is not None and f"{wanted}/".startswith(f"{alias}/"):
-            wanted = first + wanted.removeprefix(alias)
-    if wanted is None:
-        models = likely
-    choose = Message(" Choose one with ", Argument("key"), f": {listed(models)}.")
-    if wanted is None and len(models) > 1:
-        raise ValueError(Message(f"It holds {len(models)} models.", choose))
-    if wanted is not None and wanted not in models:
-        raise ValueError(Message(f"It has no model called {key}.", choose))
-    name = wanted or next(iter(models))
-    model = models[name]
-    _check_whole(contents, name, model, key is not None)
-    state = model.build()
-    if packed := next((key for key in state if key.endswith("_packed_params")), None):
-        raise ValueError(
-            f"{packed} is packed by torch's quantization. Use the model from before quantizing."
-        )
-    prefix = None if model.part.startswith(f"{STACK}.") else model.part and f"{model.part}."
-    rivals = [other for other in likely if other != name]
-    return Found(
-        key or name, state, model.holder, prefix, _left_out(contents, model, state), rivals
-    )

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from normparam._messages import Message
+from normparam._messages import Argument, Message, listed
 from normparam.checkpoints import distributed, files
-from normparam.weights.averagers import TRAINER_FILE
 
+TRAINER_FILE = "model_average.pt"
 NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|global_step|iter|epoch)?[-_=]?(\d+)", re.I)
 _WEIGHTS = re.compile(
     r"(?P<stem>[^.].*?)(?P<variant>\.[^.]+)?\.(?P<format>safetensors|bin)"
@@ -75,12 +75,14 @@ def _weight_files(root: Path, folder: Path, names: list[str]) -> dict[Weights, P
         # accelerate's own files hold the base model, and the same factors again.
         found = {k: v for k, v in found.items() if not re.fullmatch(r"model(_\d+)?", k.stem)}
     if not found and (shard := next((m[0] for m in matches if _SHARD.search(m[0])), None)):
-        raise ValueError(f"{folder} has {shard} but no index. Wait for it, or copy it again.")
+        raise files.UnreadableError(
+            f"{folder} has {shard} but no index. Wait for it, or copy it again."
+        )
     return found
 
 
-def survey(root: Path) -> Checkpoint:
-    """Sort out the files of one checkpoint."""
+def survey(root: Path, averages: Collection[str] = ()) -> Checkpoint:
+    """Sort out one checkpoint's files. Of our callback's folders, only these `averages` count."""
     found = Checkpoint({}, [], [])
     for at, below, names in os.walk(root, followlinks=True):
         folder, relative = Path(at), Path(at).relative_to(root)
@@ -101,7 +103,7 @@ def survey(root: Path) -> Checkpoint:
                 _TRAINING.fullmatch(name)
                 or _OTHER_WEIGHTS.fullmatch(name)
                 or (name in below and (NUMBERED.fullmatch(name) or _loops(path, folder)))
-                or (name in below and own and _AVERAGE.fullmatch(name))
+                or (name in below and name not in averages and _AVERAGE.fullmatch(name))
             ):
                 found.left_out.append(relative / name)
             elif name in below:
@@ -138,15 +140,35 @@ def located(path: Path) -> Path:
     return found[0] if len(found) == 1 else path
 
 
-def weights_of(root: Path) -> Checkpoint:
+def shared_averages(roots: Sequence[Path]) -> set[str]:
+    """The names of our callback's folders that all these checkpoints have."""
+    names = [{path.name for path in root.iterdir() if path.is_dir()} for root in roots]
+    return set(filter(_AVERAGE.fullmatch, set.intersection(*names)))
+
+
+def weights_of(root: Path, averages: Collection[str] = ()) -> Checkpoint:
     """`survey`, or an error if there are no weights."""
-    found = survey(root)
+    found = survey(root, averages)
     if not found.weights:
         fix = "Pass a checkpoint's folder, or leave out one that is still being written."
         if names := [name for name in found.left_out if _FILE.fullmatch(name.name)]:
             fix += f" If {root / names[-1]} is a checkpoint, pass the files themselves."
-        raise ValueError(f"{root} holds no weights, such as model.safetensors. {fix}")
+        raise files.UnreadableError(f"{root} holds no weights, such as model.safetensors. {fix}")
     return found
+
+
+def part_of(paths: Sequence[Path], key: str | None) -> list[Path] | None:
+    """The subfolders that `key` names, if it names no model inside a file."""
+    if key is None or not all(path.is_dir() for path in paths):
+        return None
+    found = weights_of(paths[-1], shared_averages(paths)).weights
+    parts = {str(each) for place in found for each in (place.folder, *place.folder.parents)} - {"."}
+    if str(Path(key)) in parts:
+        return [path / key for path in paths]
+    if not any(place.folder == Path() for place in found) and len(found) > 1:
+        choose = Message(" Choose one with ", Argument("key"), f": {listed(sorted(parts))}.")
+        raise ValueError(Message(f"{paths[-1]} has no model called {key}.", choose))
+    return None
 
 
 def one_model(path: Path) -> Path:
@@ -167,6 +189,11 @@ def check_output(output: Path, inputs: Sequence[Path], force: bool) -> None:
     for path in (each.resolve() for each in inputs):
         if place.is_relative_to(path) or path.is_relative_to(place):
             raise ValueError(f"{output} overlaps one of the inputs. Choose another folder.")
+    if Path.cwd().is_relative_to(place):
+        raise ValueError(
+            f"{output} is the working folder, and a new one would take its place. Run this from "
+            "the folder above it."
+        )
     if place.exists() and any(place.iterdir()) and not force:
         raise ValueError(Message(str(output), files.PASS_FORCE))
 

@@ -1,4 +1,4 @@
-"""One model on disk, whose tensors are read when they are wanted."""
+"""A checkpoint on disk and its models, whose tensors are read when they are wanted."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._messages import Argument, Message, listed
+from normparam._messages import listed
 from normparam.checkpoints import distributed, files, finding
 from normparam.checkpoints.files import about
-from normparam.checkpoints.finding import State
+from normparam.checkpoints.finding import State, plain_names
 from normparam.checkpoints.limits import children
 from normparam.checkpoints.stand_ins import StandIns
 from normparam.weights.averagers import COUNTER
@@ -36,46 +36,33 @@ def _hollow(state: State) -> State:
     }
 
 
-class Input:
+class Source:
     """A file, a shard index or a distributed checkpoint. It keeps no tensor in memory.
 
     Attributes:
-        name: where in the file the model is.
-        like: the model's state dict, with tensors that have no memory.
-        left_out: how many other tensors the file has, by where they are.
-        beside: the keys at the top of the file that lead neither to the model nor into it.
-        rivals: the names of its other models.
+        stored: a tensor without memory for each key, where tensors can be read one by one.
         size: the bytes of its largest file.
     """
 
-    def __init__(self, path: Path, choice: Choice) -> None:
-        self.path, self._choice, self._stand_ins = path, choice, StandIns()
-        self._origins: dict[str, str] = {}
+    def __init__(self, path: Path, trust_dcp: bool) -> None:
+        self.path, self._stand_ins = path, StandIns()
         self._nested: Callable[[State], Any] = dict
-        self._fetch: Callable[[Iterable[str]], State]
-        stored: State = {}
+        self.fetch: Callable[[Iterable[str]], State]
+        self.stored: State = {}
         if path.is_dir():
-            folder = distributed.Folder(path, choice.trust_dcp)
-            stored, self._nested, self._fetch = folder.stored, folder.nested, folder.read
+            folder = distributed.Folder(path, trust_dcp)
+            self.stored, self._nested, self.fetch = folder.stored, folder.nested, folder.read
             self.files, self.size = list(path.iterdir()), folder.size
         else:
             shards = files.shard_paths(path)
             self._shards = {key: shard for shard, keys in shards.items() for key in keys}
-            self._fetch = self._from_shards
+            self.fetch = self._from_shards
             for keys in shards.values():
-                stored |= _hollow(self._fetch(keys))
+                self.stored |= _hollow(self.fetch(keys))
             self.files = [path, *shards]
             self.size = max(file.stat().st_size for file in self.files)
-        self._keys = list(stored)
-        with about(path):
-            contents = self._nested(stored)
         # A ModelAverage's rows are not stored tensors of their own, so its file is read whole.
-        if stored and not any(key.endswith(COUNTER) for key in stored):
-            self.like = self._describe(contents)
-            owners = {id(value): key for key, value in stored.items()}
-            self._origins = {name: owners[id(value)] for name, value in self.like.items()}
-        else:
-            self.like = _hollow(self._describe(self._contents()))
+        self.is_piecewise = bool(self.stored) and not any(k.endswith(COUNTER) for k in self.stored)
 
     def _from_shards(self, keys: Iterable[str]) -> State:
         wanted, state = collections.defaultdict(list), {}
@@ -95,54 +82,61 @@ class Input:
                 )
         return state
 
-    def _contents(self) -> Any:
-        if self._keys:
-            return self._nested(self._fetch(self._keys))
-        return files.load(self.path, self._stand_ins)
-
-    def _find(self, contents: Any) -> tuple[finding.Found, dict[str, str]]:
-        """The model, and its own key for each name that we use."""
+    def contents(self, hollow: bool = False) -> finding.Contents:
+        """All that it holds. If `hollow`, its tensors need have no memory."""
+        if not self.stored:
+            root = files.load(self.path, self._stand_ins)
+        else:
+            flat = self.stored if hollow and self.is_piecewise else self.fetch(self.stored)
+            with about(self.path):
+                root = self._nested(flat)
         with about(self.path):
-            found = finding.find_model(contents, self._choice.key)
-            names = list(found.state)
-            if not self._choice.keep_prefixes:
-                names = list(finding.plain_names(found.state).values())
-            return found, dict(zip(names, found.state, strict=True))
+            return finding.Contents(root, sum(file.stat().st_size for file in self.files))
 
-    def _describe(self, contents: Any) -> State:
-        found, keys = self._find(contents)
-        self.name, self.left_out, self.rivals = found.name, found.left_out, found.rivals
-        top = [] if found.holder is contents else [str(key) for key, _ in children(contents)]
-        self.beside = [key for key in top if not f"{found.name}/".startswith(f"{key}/")]
-        self.is_nested, self._is_row = bool(top), found.prefix is None
-        return {name: found.state[key] for name, key in keys.items()}
+
+class Input:
+    """One model of a source, whose tensors are read when they are wanted.
+
+    Attributes:
+        name: where in the file the model is.
+        like: the model's state dict, with tensors that have no memory.
+        keys: the model's own key for each name in that.
+        left_out: how many other tensors the file has, by where they are.
+        beside: the keys at the top of the file that lead neither to the model nor into it.
+    """
+
+    def __init__(self, source: Source, choice: Choice) -> None:
+        self.source, self.path, self.files = source, source.path, source.files
+        contents = source.contents(hollow=True)
+        with about(self.path):
+            self.name = contents.name_for(choice.key)
+            state = contents.state_of(self.name)
+            plain = {key: key for key in state} if choice.keep_prefixes else plain_names(state)
+        self.keys = {name: key for key, name in plain.items()}
+        self.like = _hollow({name: state[key] for name, key in self.keys.items()})
+        self.is_row, self.left_out = (
+            contents.models[self.name].is_row,
+            contents.others(self.name, state),
+        )
+        top = children(contents.root) if contents.models[self.name].place else []
+        self.beside = [str(key) for key, _ in top if not f"{self.name}/".startswith(f"{key}/")]
+        self._twins: dict[str, str] = {}
+        owners = {id(value): key for key, value in source.stored.items()}
+        self._origins = {key: owners[id(v)] for key, v in state.items() if source.is_piecewise}
+
+    def tie(self, name: str, twin: str) -> None:
+        """Have the model read as if it stored `twin` under this name too."""
+        self.like[name], self._twins[name] = self.like[twin], twin
 
     def read(self, keys: Iterable[str] | None = None) -> State:
         """These tensors, or all; memory-mapped where the format allows."""
-        names = list(self.like if keys is None else keys)
+        names = self.like if keys is None else keys
+        wanted = {name: self.keys[self._twins.get(name, name)] for name in names}
         if not self._origins:
-            found, own = self._find(self._contents())
-            return {name: found.state[own[name]] for name in names}
-        state = self._fetch(self._origins[name] for name in names)
-        return {name: state[self._origins[name]] for name in names}
-
-    def check_container(self, output: Path) -> None:
-        """Raise unless `replaced` can be written to `output`."""
-        keep = Argument("keep_container")
-        if self._is_row:
-            cause = f"{self.name} of {self.path} is a row of a stack, which "
-            raise ValueError(Message(cause, keep, " cannot replace. Write the weights alone."))
-        if self.is_nested and files.is_safetensors(output):
-            cause = f"{self.path} is nested, so "
-            raise ValueError(Message(cause, keep, " needs a torch file. Name it .pt or .ckpt."))
-
-    def replaced(self, tensors: State) -> Any:
-        """All that the file holds, with these tensors in place of the model's own."""
-        contents = self._contents()
-        found, own = self._find(contents)
-        for name, value in tensors.items():
-            found.holder[f"{found.prefix}{own.get(name, name)}"] = value
-        return contents
+            state = self.source.contents().state_of(self.name)
+            return {name: state[key] for name, key in wanted.items()}
+        state = self.source.fetch({self._origins[key] for key in wanted.values()})
+        return {name: state[self._origins[key]] for name, key in wanted.items()}
 
     def note(self) -> list[str]:
         """A line on the tensors that are not the model's, if there are any."""

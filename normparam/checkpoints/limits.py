@@ -14,6 +14,7 @@ MAX_KEY = 1000
 MAX_AVERAGES = 1000
 MAX_JSON = 2**26
 MAX_CLASSES = 200
+MAX_LAYERS = 100_000
 _EXPANSION, _ALLOWANCE = 100, 2**24
 Place = tuple[str, ...]
 
@@ -25,6 +26,13 @@ def children(value: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"It nests more than {MAX_DEPTH} deep. Save the state dict nearer the top."
+        )
+
+
 def leaves(
     value: Any, place: Place = (), seen: set[int] | None = None
 ) -> Iterator[tuple[Place, Tensor]]:
@@ -34,10 +42,7 @@ def leaves(
         yield place, value
     elif id(value) not in seen and (items := children(value)):
         seen.add(id(value))
-        if len(place) > MAX_DEPTH:
-            raise ValueError(
-                f"It nests more than {MAX_DEPTH} deep. Save the state dict nearer the top."
-            )
+        check_depth(len(place))
         for key, item in items:
             if len(name := str(key)) > MAX_KEY:
                 raise ValueError(
@@ -57,7 +62,12 @@ def check_size(size: int, stored: int) -> None:
         )
 
 
+def size_of(contents: Any) -> int:
+    """The bytes of all its tensors, were each unpacked. Raises if it nests past the limits."""
+    dense = [tensor for _, tensor in leaves(contents) if tensor.layout is torch.strided]
+    return sum(t.itemsize * math.prod(max(n, 1) for n in t.shape) for t in dense)
+
+
 def check_contents(contents: Any, stored: int) -> None:
     """Raise if `contents`, read from `stored` bytes, is past a limit."""
-    dense = [tensor for _, tensor in leaves(contents) if tensor.layout is torch.strided]
-    check_size(sum(t.itemsize * math.prod(max(n, 1) for n in t.shape) for t in dense), stored)
+    check_size(size_of(contents), stored)

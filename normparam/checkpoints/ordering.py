@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,9 @@ _NUMBER = r"(\d+(?:\.\d+)?)([kmb](?![a-z\d]))?"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _STEP = r"steps?|(?<![a-z])(?:iter(?:ation)?s?|updates?)"
 _EPOCH = r"epochs?|(?<![a-z])ep"
+_SCORE = re.compile(
+    rf"(?<![a-z])(?!(?:{_STEP}|{_EPOCH}|checkpoint|ckpt)=)[a-z]+\d*=-?{_NUMBER}(e-?\d+)?"
+)
 # kohya calls a run "last", unless it is given a name.
 _ROLE = re.compile(
     r"(?<![a-z])(best|last(?!-(step)?\d{6})|latest|final|avg|averaged?|mean|soup)(?![a-z])"
@@ -39,17 +42,24 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return ["/".join(each[shared:]).lower() for each in parts]
 
 
-def _numbers(name: str) -> Key:
-    """The whole numbers. 1.5m is one, and a score such as 0.25 is not."""
-    found = re.findall(_NUMBER, name)
+def _whole(found: Iterable[tuple[str, str]]) -> Key:
+    """1.5m is a whole number, and a score such as 0.25 is not."""
     return tuple(Fraction(n) * _UNITS[unit] for n, unit in found if unit or "." not in n)
 
 
+def _numbers(name: str) -> Key:
+    """The whole numbers, but for scores such as `acc=91`."""
+    return _whole(re.findall(_NUMBER, _SCORE.sub("", name)))
+
+
 def _labelled(label: str, name: str) -> Key:
-    """The last number with this label: `step=5`, or else `5steps`."""
-    found = re.findall(rf"(?:{label})[-_= ]?{_NUMBER}", name)
-    found = found or re.findall(rf"{_NUMBER}[-_]?(?:{label})(?![a-z])", name)
-    return tuple(Fraction(n) * _UNITS[unit] for n, unit in found[-1:])
+    """The last number with this label. In `8epochs_91` that is the one that touches it."""
+    patterns = (
+        rf"(?<![a-z\d.=]){_NUMBER}(?:{label})(?![a-z\d=])",
+        rf"(?:{label})[-_= ]?{_NUMBER}",
+        rf"{_NUMBER}[-_]?(?:{label})(?![a-z])",
+    )
+    return next(filter(None, (_whole(re.findall(each, name))[-1:] for each in patterns)), ())
 
 
 def _keys(names: Sequence[str]) -> list[Key]:

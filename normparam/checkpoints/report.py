@@ -17,6 +17,7 @@ class Report:
         output: the file or folder that it wrote.
         inputs: the checkpoints that it took.
         shares: each one's share of the mean. They sum to 1.
+        scores: each one's score, if they were chosen by it.
         left_out: each checkpoint, file or tensor that is not in the mean, with the reason.
         notes: the lines that the command prints.
         warnings: those that it prints as warnings. `average` issues them with `warnings.warn`.
@@ -28,6 +29,7 @@ class Report:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    scores: list[float] | None = None
 
 
 def leave_out(report: Report, names: Iterable[object], why: str) -> None:

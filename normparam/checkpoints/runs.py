@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 from normparam._messages import Argument, Message, listed
 from normparam.checkpoints import files, folders, snapshots
+from normparam.checkpoints.inputs import Source
 from normparam.checkpoints.ordering import Order, order_of, scheme_of
 from normparam.checkpoints.report import Report, leave_out
+from normparam.checkpoints.scores import scores_of
 from normparam.weights.mean import shares
 
 # These show that the files or folders beside them are the parts of one checkpoint.
@@ -30,9 +33,22 @@ class Mix(NamedTuple):
     """What the output must not replace: all that was typed, and all of a run's checkpoints."""
 
 
+class Wanted(NamedTuple):
+    """The arguments of `average` that choose the checkpoints and their shares."""
+
+    last: int | None
+    best: int | None
+    lowest: str | None
+    highest: str | None
+    weights: Sequence[float] | None
+    ema: float | None
+    trust_dcp: bool
+
+
 def _has_weights(folder: Path) -> bool:
     try:
-        return bool(folders.survey(folder).weights or folders.checkpoint_files(folder))
+        found = folders.survey(folder, folders.shared_averages([folder]))
+        return bool(found.weights or folders.checkpoint_files(folder))
     except ValueError:
         return True  # they are incomplete, which is told if the folder is taken
 
@@ -92,28 +108,69 @@ def _require_order(paths: Sequence[Path], order: Order, needed_by: Argument) -> 
         )
 
 
-def _moving(ema: float, count: int, report: Report) -> list[float]:
+def _moving(ema: float, count: int) -> list[float]:
     """The shares of a moving average that starts as the oldest."""
     given = [ema ** (count - 1 - n) * (1 - ema if n else 1) for n in range(count)]
     if count > 1 and given[0] > 0.5:
-        report.warnings.append(
+        most = int(100 * 0.5 ** (1 / (count - 1))) / 100
+        raise ValueError(
             Message(
                 Argument("ema", ema),
-                f" gives the oldest checkpoint {given[0]:.1%} of the mean: beta is per checkpoint, "
-                "not per step. For checkpoints k steps apart, pass a step's beta to the power k.",
+                f" would give the oldest checkpoint {given[0]:.1%} of the mean: beta is per "
+                "checkpoint, not per step. For checkpoints k steps apart, pass a step's beta to "
+                f"the power k. For these {count}, it can be {most} at most.",
             )
         )
     return given
 
 
-def choose(
-    typed: Sequence[Path],
-    last: int | None,
-    weights: Sequence[float] | None,
-    ema: float | None,
-    report: Report,
-) -> Mix:
+def _open(path: Path, trust_dcp: bool) -> None:
+    path = folders.located(path)
+    for each in folders.weights_of(path).weights.values() if path.is_dir() else [path]:
+        if not (source := Source(each, trust_dcp)).stored:
+            files.load(source.path)
+
+
+def _newest_whole(paths: Sequence[Path], wanted: Wanted, report: Report) -> list[Path]:
+    """Without those that cannot be read. Any that are older than the last few are not tried."""
+    whole: list[Path] = []
+    errors = []
+    for path in reversed(paths):
+        try:
+            if wanted.last is None or len(whole) < wanted.last:
+                _open(path, wanted.trust_dcp)
+            whole.append(path)
+        except files.UnreadableError as error:
+            errors.append(error)
+            leave_out(report, [path], f"it cannot be read: {str(error).partition('. ')[0]}")
+    if not whole:
+        raise errors[0]
+    return whole[::-1]
+
+
+def _best(paths: Sequence[Path], wanted: Wanted, report: Report) -> dict[int, float]:
+    """The scores of the best of `paths`, by index. Of equal ones, the newest wins."""
+    metric, sign = (wanted.lowest, -1) if wanted.highest is None else (wanted.highest, 1)
+    found = list(map(scores_of, paths))
+    if not any(metric in each for each in found):
+        names = listed(sorted({name for each in found for name in each}), 40)
+        fix = f"Choose among: {names}." if names else "Put metric=value in their names."
+        raise ValueError(f"None of the {len(paths)} checkpoints has a score for {metric}. {fix}")
+    scores = {at: each.get(metric or "", math.nan) for at, each in enumerate(found)}
+    # Lightning stores a NaN as an infinity.
+    leave_out(report, (paths[at] for at in scores if not math.isfinite(scores[at])), f"no {metric}")
+    ranked = sorted((sign * score, at) for at, score in scores.items() if math.isfinite(score))
+    if len(ranked) < (count := wanted.best or 0):
+        cause = f"Only {len(ranked)} checkpoints have a score for {metric}. Pass a smaller "
+        raise ValueError(Message(cause, Argument("best"), "."))
+    for _, at in ranked[:-count][::-1]:
+        leave_out(report, [paths[at]], f"{metric} {scores[at]:.6g} is not among the best {count}")
+    return {at: scores[at] for at in sorted(at for _, at in ranked[-count:])}
+
+
+def choose(typed: Sequence[Path], wanted: Wanted, report: Report) -> Mix:
     """The checkpoints that have a share. Files stay as typed, unless their order in time counts."""
+    last, weights, ema = wanted.last, wanted.weights, wanted.ema
     for path in typed:
         if not path.exists():
             raise ValueError(f"{path} does not exist. Pass a checkpoint.")
@@ -125,14 +182,22 @@ def choose(
     needs = {"last": last, "ema": ema, "weights": weights if in_run else None}
     for name in (name for name, value in needs.items() if value is not None):
         _require_order(paths, order, Argument(name))
-    in_time = list(range(len(paths))) if order.unplaced else order.placed
-    if last is not None and last > len(paths):
-        cause = f"There are {len(paths)} checkpoints, not {last}. Pass a smaller "
-        raise ValueError(Message(cause, Argument("last"), "."))
-    older, taken = in_time[: -(last or len(paths))], in_time[-(last or len(paths)) :]
-    leave_out(report, (paths[at] for at in older), f"not among the last {last}")
+    taken = list(range(len(paths))) if order.unplaced else order.placed
+    if in_run:
+        whole = set(_newest_whole([paths[at] for at in taken], wanted, report))
+        taken = [at for at in taken if paths[at] in whole]
+    if last is not None:
+        if last > len(taken):
+            cause = f"There are {len(taken)} checkpoints, not {last}. Pass a smaller "
+            raise ValueError(Message(cause, Argument("last"), "."))
+        leave_out(report, (paths[at] for at in taken[:-last]), f"not among the last {last}")
+        taken = taken[-last:]
+    scores = {}
+    if wanted.best is not None:
+        best = _best([paths[at] for at in taken], wanted, report)
+        taken = list(scores := {taken[at]: score for at, score in best.items()})
     if ema is not None:
-        given = dict(zip(taken, shares(_moving(ema, len(taken), report), len(taken)), strict=True))
+        given = dict(zip(taken, shares(_moving(ema, len(taken)), len(taken)), strict=True))
     else:  # each weight stays with the path that it was typed for
         owners = taken if in_run else sorted(taken)
         given = dict(zip(owners, shares(weights, len(taken)), strict=True))
@@ -146,5 +211,6 @@ def choose(
             f"{paths[0]} is the only checkpoint found, so the output is a copy of it. If there "
             "are more, list them."
         )
-    chosen = [paths[at] for at in taken]
-    return Mix(chosen, [given[at] for at in taken], taken.index(newest), paths)
+    report.inputs, report.shares = [paths[at] for at in taken], [given[at] for at in taken]
+    report.scores = [scores[at] for at in taken] if scores else None
+    return Mix(report.inputs, report.shares, taken.index(newest), paths)

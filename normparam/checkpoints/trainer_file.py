@@ -18,8 +18,9 @@ from torch import Tensor
 
 from normparam.checkpoints import files
 from normparam.checkpoints.finding import State
-from normparam.checkpoints.inputs import Choice, Input
-from normparam.weights.averagers import STACK, TRAINER_FILE, under
+from normparam.checkpoints.folders import TRAINER_FILE
+from normparam.checkpoints.inputs import Choice, Input, Source
+from normparam.weights.averagers import STACK, under
 
 LIVE = "live"
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
@@ -116,7 +117,7 @@ class LiveInput(Input):
     """A checkpoint's model, with the `live` tensors in place of their averages."""
 
     def __init__(self, path: Path, choice: Choice, live: Mapping[str, Tensor]) -> None:
-        super().__init__(path, choice._replace(key=None))
+        super().__init__(Source(path, choice.trust_dcp), choice._replace(key=None))
         self._file = path.parent / TRAINER_FILE
         is_adapter = path.name.startswith("adapter_model")
         saved = {key: _ADAPTER_NAME.sub("", key) if is_adapter else key for key in live}
@@ -142,11 +143,13 @@ class LiveInput(Input):
 def opened(path: Path, choice: Choice) -> tuple[Input, bool]:
     """The model at `path`, and whether it is an average that the callback saved in its place."""
     is_trainers = path.name.startswith(("model.", "pytorch_model.", "adapter_model."))
-    if not (is_trainers and (path.parent / TRAINER_FILE).exists()):
-        return Input(path, choice), False
-    stored, checksums = _load(path.parent / TRAINER_FILE)
-    # Beside a stale file, the weights are those of a run without the callback.
-    live = stored.live if stored.live and not _is_stale(path.parent, stored, checksums) else {}
-    if choice.key != LIVE:
-        return Input(path, choice), bool(live)
-    return LiveInput(path, choice, live) if live else Input(path, choice._replace(key=None)), False
+    live: Mapping[str, Tensor] = {}
+    if is_trainers and (path.parent / TRAINER_FILE).exists():
+        stored, checksums = _load(path.parent / TRAINER_FILE)
+        # Beside a stale file, the weights are those of a run without the callback.
+        live = stored.live if stored.live and not _is_stale(path.parent, stored, checksums) else {}
+        if choice.key == LIVE:
+            choice = choice._replace(key=None)
+            if live:
+                return LiveInput(path, choice, live), False
+    return Input(Source(path, choice.trust_dcp), choice), bool(live)

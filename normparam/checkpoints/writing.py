@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from normparam._messages import Argument, Message, listed
-from normparam.checkpoints import adapter_configs, files
+import torch
+from torch import Tensor
+
+from normparam._messages import listed
+from normparam.checkpoints import adapter_configs, files, vocabularies
 from normparam.checkpoints.blending import Blend
-from normparam.checkpoints.finding import is_optimizer
+from normparam.checkpoints.finding import State, is_optimizer
 from normparam.checkpoints.folders import Weights
 from normparam.checkpoints.inputs import Input
 from normparam.checkpoints.limits import Place, children
@@ -18,7 +21,6 @@ from normparam.checkpoints.report import Report, Watcher, leave_out
 MAX_SHARD = 2 * 10**9
 _BATCH = 2**27
 _SPLITTABLE = ("model", "diffusion_pytorch_model")
-_KEEP = Argument("keep_container", True)
 
 
 def _split(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
@@ -42,22 +44,17 @@ def _tell_of_other_tensors(source: Input, report: Report) -> None:
     report.notes += source.note()
 
 
-def write_weights(blend: Blend, report: Report) -> None:
-    """Write the plain weights alone."""
-    state, first = blend.folded(), blend.first
+def write_weights(blend: Blend, report: Report, folds: bool) -> None:
+    """Write one model's weights alone."""
+    first = blend.first
+    state = blend.folded() if folds or first.is_row else blend.whole()
     files.save(state, report.output, blend.header() if blend.adapters.tensors else {})
     _tell_of_other_tensors(first, report)
-    if first.is_nested:
+    if first.beside:
         report.left_out |= dict.fromkeys(first.beside, f"not the model's, in {first.path}")
-        dropped = f", without {listed(first.beside)}" if first.beside else ""
-        cause = f"The output has the weights alone{dropped}. For the inputs' own loader, pass "
-        report.notes.append(Message(cause, _KEEP, "."))
-    if names := blend.normalized():
-        cause = (
-            f"Normalized weights were folded into plain ones: {listed(names, 3)}. A model that has "
-            "those norms will not load them, and from_pretrained will not raise. For that, pass "
-        )
-        report.warnings.append(Message(cause, _KEEP, "."))
+        report.notes.append(f"The output has the weights alone, without {listed(first.beside)}.")
+    if folds and (names := blend.normalized()):
+        report.notes.append(f"Folded normalized weights into plain ones: {listed(names, 3)}")
     report.notes.append(f"Wrote {len(state)} tensors to {report.output}")
 
 
@@ -77,19 +74,29 @@ def _drop_optimizers(value: Any, place: Place, seen: set[int]) -> list[str]:
     return dropped
 
 
-def write_container(blend: Blend, report: Report) -> None:
-    """Write the first source anew, with the mean in place of its weights."""
-    first = blend.first
-    contents = first.replaced(blend.in_layout(list(blend.sizes())) | blend.adapters.tensors)
-    leave_out(report, _drop_optimizers(contents, (), set()), "optimizer state")
-    files.save(contents, report.output, blend.header())
-    if first.rivals:
-        cause = (
-            f"{report.output} also has {listed(first.rivals)}, unaveraged from {first.path}. "
-            "If its loader prefers one of those, as timm's does, average that one with "
-        )
-        report.warnings.append(Message(cause, Argument("key"), "."))
-    report.notes.append(f"Wrote {report.output}: {first.path} with the mean as its weights")
+def _tied_again(mean: State, old: State) -> State:
+    """Its tensors. Those that shared their memory in `old` do again, if their means are equal."""
+    firsts: dict[object, Tensor] = {}
+    mean = {name: value for name, value in mean.items() if isinstance(value, Tensor)}
+    for name, value in mean.items():
+        if name in old and value.layout is torch.strided and not value.is_quantized:
+            first = firsts.setdefault((old[name].data_ptr(), value.shape, value.dtype), value)
+            mean[name] = first if first is value or first.equal(value) else value
+    return mean
+
+
+def write_container(blends: Sequence[Blend], report: Report) -> None:
+    """Write the first source anew, with each model's mean in its place."""
+    first = blends[0].first
+    contents = first.source.contents()
+    for blend in blends:
+        model, keys = contents.models[blend.first.name], blend.first.keys
+        for name, value in _tied_again(blend.whole(), blend.first.read()).items():
+            model.put(keys.get(name, name), value)
+    leave_out(report, _drop_optimizers(contents.root, (), set()), "optimizer state")
+    files.save(contents.root, report.output, blends[0].header())
+    names = listed(blend.first.name for blend in blends) if blends[1:] else "its weights"
+    report.notes.append(f"Wrote {report.output}: {first.path} with the mean in place of {names}")
 
 
 class Shards:
@@ -101,10 +108,11 @@ class Shards:
         splits = place.stem in _SPLITTABLE and (
             len(first.files) > 1 or (first.path.parent / "config.json").exists()
         )
-        limit = min(first.size, MAX_SHARD) if splits else sum(self._sizes.values())
+        limit = min(first.source.size, MAX_SHARD) if splits else sum(self._sizes.values())
         groups = _split(self._sizes, limit)
         self._shards = {Path(f"{place}.safetensors"): groups[0]}
         self._index = self._config = None
+        self._folder = place.folder
         if len(groups) > 1:
             self._shards = {
                 Path(f"{place}-{number:05}-of-{len(groups):05}.safetensors"): names
@@ -131,4 +139,9 @@ class Shards:
             files.write_json(index, root / self._index)
         if self._config:
             files.write_json(blend.adapters.configs[adapter_configs.PEFT], root / self._config)
+        if blend.is_untied and (path := root / self._folder / vocabularies.CONFIG).is_file():
+            config = files.read_json(path)
+            for each in (config, config.get("text_config") or {}):
+                each[vocabularies.TIE] = False
+            files.write_json(config, path)
         _tell_of_other_tensors(blend.first, report)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import normparam
 from normparam._messages import text_of
 from normparam.checkpoints import averaging, files, folders, trainer_file
 from normparam.checkpoints.atomic import atomically
-from normparam.checkpoints.inputs import Choice
+from normparam.checkpoints.inputs import Choice, Input
 from normparam.cli import display, inspecting
 from normparam.diagnostics import plots
 from normparam.weights.converting import Dims, folded_items
@@ -49,6 +51,12 @@ def _parse_weights(_: click.Context, __: click.Parameter, text: str | None) -> l
         raise click.BadParameter(f"{text!r} is not numbers with commas, as in 0.7,0.3.") from None
 
 
+def _opened(path: Path, choice: Choice) -> Input:
+    if parts := folders.part_of([folders.located(path)], choice.key):
+        path, choice = parts[0], choice._replace(key=None)
+    return trainer_file.opened(folders.one_model(path), choice)[0]
+
+
 def _file_options(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--force", is_flag=True, help="Replace an output that exists."),
@@ -67,7 +75,7 @@ def _file_options(function: Callable[..., None]) -> Callable[..., None]:
             help="The axis that a weight was normalized along: 1 for a transposed convolution. "
             "NAME may be a glob. Repeat it for more; the first match wins.",
         ),
-        click.option("--key", help="Which model, in a file that holds several."),
+        click.option("--key", help="Take one model out of a checkpoint that holds several."),
     ):
         function = option(function)
     return function
@@ -77,6 +85,8 @@ def _file_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.version_option(normparam.__version__)
 def command() -> None:
     """Inspect, fold and average torch and safetensors checkpoints, without the model's code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that its encoding lacks
 
 
 @command.command()
@@ -89,7 +99,7 @@ def inspect(
     file: Path, as_json: bool, plot: Path | None, dims: Dims, force: bool, **choice: Any
 ) -> None:
     """Show the layout, and each layer's stored estimate beside its true norm."""
-    source, _ = trainer_file.opened(folders.one_model(file), Choice(**choice))
+    source = _opened(file, Choice(**choice))
     if plot is not None:
         files.check_output(plot, source.files, force)
     with files.about(file):
@@ -117,7 +127,7 @@ def inspect(
 @_one_line()
 def fold(source: Path, output: Path, dims: Dims, force: bool, **choice: Any) -> None:
     """Write plain weights: the ones that the saved layers applied."""
-    model, _ = trainer_file.opened(folders.one_model(source), Choice(**choice))
+    model = _opened(source, Choice(**choice))
     files.check_output(output, model.files, force)
     with files.about(source):
         folded = dict(folded_items(model.read(), None, dims))
@@ -129,6 +139,11 @@ def fold(source: Path, output: Path, dims: Dims, force: bool, **choice: Any) -> 
 @click.argument("inputs", metavar="CHECKPOINTS...", type=_PATH, nargs=-1, required=True)
 @click.option("-o", "--output", type=_PATH, required=True, help="The file or folder to write.")
 @click.option("--last", type=_COUNT, metavar="N", help="Take only the N newest.")
+@click.option(
+    "--best", type=_COUNT, metavar="N", help="Take only the N best, by one of the next two."
+)
+@click.option("--lowest", metavar="METRIC", help="With --best: such as eval_loss.")
+@click.option("--highest", metavar="METRIC", help="With --best: such as eval_accuracy.")
 @click.option("--weights", callback=_parse_weights, metavar="W1,W2,...", help="One for each.")
 @click.option(
     "--ema", type=float, metavar="BETA", help="A moving average, with BETA for each checkpoint."
@@ -141,9 +156,9 @@ def fold(source: Path, output: Path, dims: Dims, force: bool, **choice: Any) -> 
     help="Leave these tensors out of the mean, and keep the newest input's. Repeat it for more.",
 )
 @click.option(
-    "--keep-container",
-    is_flag=True,
-    help="Write the newest input with its weights replaced, so that its own loader opens it.",
+    "--keep-container/--no-keep-container",
+    default=None,
+    help="By default the output opens as the inputs do. Else it is one model's plain weights.",
 )
 @click.option("--width", type=float, help="Post-hoc EMA of this width, from one snapshot folder.")
 @click.option("--step", type=int, help="With --width: the step to end at. The last by default.")

@@ -23,6 +23,8 @@ def _as_flag(argument: Argument) -> str:
     flag = "--dim" if name == "dims" else f"--{name.replace('_', '-')}"
     if value is ... or value is True:
         return flag
+    if value is False:
+        return f"--no-{flag[2:]}"
     if isinstance(value, dict):
         value = [f"{key}={axis}" for key, axis in value.items()]
     values = value if isinstance(value, list) else [value]
@@ -45,8 +47,10 @@ class Progress(Watcher):
     _bar: rich.progress.Progress | None = None
 
     def start(self, report: Report, size: int) -> None:
-        mix = zip(report.inputs, report.shares, strict=True)
-        say(f"Averaging {len(report.inputs)} checkpoints:", *(f"  {s:<8.4g} {p}" for p, s in mix))
+        say(f"Averaging {len(report.inputs)} checkpoints:")
+        for at, (path, share) in enumerate(zip(report.inputs, report.shares, strict=True)):
+            score = f"  (scored {report.scores[at]:.6g})" if report.scores else ""
+            say(f"  {share:<8.4g} {path}{score}")
         if sys.stderr.isatty():
             console = rich.console.Console(stderr=True)
             self._bar = rich.progress.Progress(console=console, transient=True)

@@ -15,8 +15,8 @@ from normparam.cli.display import printable
 from normparam.linalg.exact import true_norm
 from normparam.weights import layouts
 from normparam.weights.converting import Dims, dim_for
-from normparam.weights.layouts import detect
-from normparam.weights.reading import Reading, UnknownParametrizationError, read
+from normparam.weights.layouts import detect, read
+from normparam.weights.reading import Reading, UnknownParametrizationError
 
 
 def _numbers(reading: Reading, stored: Tensor | None) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from normparam._torch.modules import Load, children_of
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.weights import layouts, native
-from normparam.weights.reading import Reading, gains, read
+from normparam.weights.layouts import read
+from normparam.weights.reading import Reading, gains
 
 HANDOVER_KEY = "handover"
 
@@ -58,7 +59,7 @@ def load_layer(layer: nn.Module, load: Load) -> None:
         entry = entries.get(key)
         if entry is None and isinstance(state.get(key), Tensor):
             _rewrite(load, name, plist, Reading(load.state.pop(key)))
-        elif entry is not None and entry.layout not in (layouts.NATIVE, layouts.UNKNOWN):
+        elif entry is not None and entry.layout not in (layouts.NATIVE.name, layouts.UNKNOWN.name):
             specs = [
                 a for member in ours_in(plist) if isinstance(a := member.stored_action(), NormSpec)
             ]
@@ -78,7 +79,9 @@ def load_layer(layer: nn.Module, load: Load) -> None:
     # imaginaire scales the bias too, which here is a plain parameter.
     for key, entry in entries.items():
         name = key.removeprefix(load.prefix)
-        if entry.layout == layouts.SCALED and name in dict(layer.named_parameters(recurse=False)):
+        if entry.layout == layouts.SCALED.name and name in dict(
+            layer.named_parameters(recurse=False)
+        ):
             load.state[key] = read(entry, state).applied()
             for old in entry.keys.values():
                 del load.state[old]

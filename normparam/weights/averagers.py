@@ -1,14 +1,14 @@
-"""The keys under which averagers, ours and others, keep their models."""
+"""Reading the state dicts of averagers, ours and others'."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 STACK, COUNTER = "averages", "num_updates_tracked"
-TRAINER_FILE = "model_average.pt"
+SHADOWS = "shadow_params"
 # Each other averager's counter, the prefix of its average, and that of its live model.
-FOREIGN = (
+_FOREIGN = (
     ("n_averaged", "module.", None),
     ("step", "ema_model.", "online_model."),
     (COUNTER, "averaged_model.", "module."),
@@ -17,6 +17,26 @@ FOREIGN = (
 
 def under(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+class Foreign(NamedTuple):
+    """Where another averager's state dict has its parts."""
+
+    counter: str | None
+    average: str | None
+    """The prefix of its keys. None for diffusers and torch_ema, which keep a list of `SHADOWS`."""
+    live: str | None = None
+
+
+def foreign(state: Mapping[Any, Any]) -> Foreign | None:
+    """The parts of `state`, if it is another averager's."""
+    if isinstance(state.get(SHADOWS), list | tuple):
+        counters = (key for key in ("optimization_step", "num_updates") if key in state)
+        return Foreign(next((key for key in counters if state[key] is not None), None), None)
+    for counter, average, live in _FOREIGN:
+        if counter in state and any(str(key).startswith(average) for key in state):
+            return Foreign(counter, average, live)
+    return None
 
 
 def without_used_scales(state: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:

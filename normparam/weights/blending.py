@@ -32,25 +32,19 @@ def is_codes(last: str, tensor: Tensor) -> bool:
 def role_of(name: str, tensor: Tensor, owner: nn.Module | Mapping[str, Any]) -> Role:
     """What the tensor `name` is. `owner` is its layer, or for a file, its state dict."""
     last = name.rpartition(".")[2]
+    is_structure = False
     if isinstance(owner, nn.Module):
         exact, packed = last in getattr(owner, "never_average", ()), False
-        quantizer = hasattr(owner, "calculate_qparams")
+        is_structure = not isinstance(tensor, nn.Parameter) and (
+            hasattr(owner, "calculate_qparams")
+            or ("mask" in last and bool(((tensor == 0) | (tensor == 1)).all()))
+        )
     else:  # a count sketch's signs lie beside its indices, and bitsandbytes packs codes as floats
         indices = owner.get(f"{name[:-1]}h") if last == "s" else None
         exact = isinstance(indices, Tensor) and not is_blendable(indices)
-        packed, quantizer = f"{name}.absmax" in owner, False
+        exact, packed = exact and indices.shape == tensor.shape, f"{name}.absmax" in owner  # type: ignore[union-attr]
     if packed or is_codes(last, tensor):
         return "codes"
-    if not isinstance(tensor, nn.Parameter) and (
-        quantizer or ("mask" in last and bool(((tensor == 0) | (tensor == 1)).all()))
-    ):
+    if is_structure:
         return "structure"
     return "value" if is_blendable(tensor) and not exact else "exact"
-
-
-def pruned_mean(mean_applied: Tensor, mean_raw: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-    """The raw weight and the mask with which a pruned layer applies `mean_applied`.
-
-    `masks` is the sum of the models' masks. An entry is pruned only if all of them prune it.
-    """
-    return torch.where(masks != 0, mean_applied, mean_raw), (masks != 0).to(masks.dtype)

@@ -1,4 +1,4 @@
-"""The ways in which a layer can compute a weight from other tensors: one class for each."""
+"""How a live layer computes a weight, and where its parts are. `layouts` has the formulas."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from normparam._torch.modules import (
 )
 from normparam._torch.wrappers import local, sharded_like, whole
 from normparam._undo import Undo
-from normparam.linalg import restating
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import autocast_off, on_host
+from normparam.weights import layouts
 from normparam.weights.members import Constant, Passthrough, evaluate, ours_in
 
 
@@ -38,14 +38,12 @@ class TorchNorm(NamedTuple):
     v: Tensor
 
 
-def _put(raw: Tensor, value: Tensor) -> None:
-    local(raw).data.copy_(local(value))
-
-
-def _put_weight_norm(gain: Tensor, direction: Tensor, value: Tensor) -> None:
-    parts = restating.weight_norm_parts(whole(value), gain.shape, whole(direction.detach()))
-    for raw, part in zip((gain, direction), parts, strict=True):
-        _put(raw, sharded_like(part, raw))
+def _put(layout: layouts.Layout, value: Tensor, **parts: Tensor) -> None:
+    """Write into a layer's own `parts` what makes them `value` in this layout."""
+    gathers = isinstance(layout, layouts.WeightNorm)  # which sums over the shards
+    old = {role: whole(part.detach()) for role, part in parts.items()} if gathers else parts
+    for role, new in layout.write(old, whole(value) if gathers else value).items():
+        local(parts[role]).data.copy_(local(sharded_like(new, parts[role]) if gathers else new))
 
 
 class Computed:
@@ -102,7 +100,7 @@ class Computed:
 
     def write(self, value: Tensor) -> None:
         """Set the raw tensors so that the layer applies `value`, but for a spectral norm."""
-        _put(self.raws()[0], value)
+        _put(layouts.HOOK, value, raw=self.raws()[0])
 
     def torch_norm(self) -> TorchNorm | None:
         """torch's spectral norm, if it is among the steps."""
@@ -118,7 +116,7 @@ class Computed:
     def hold(self, retarget: bool) -> None:
         """Have any spectral norm divide by 1, until its weight moves or torch's iterates."""
         if (norm := self.torch_norm()) is not None:
-            left, right = restating.torch_vectors(norm.input, norm.dim, norm.u)
+            left, right = layouts.HOOK.vectors_of_one(norm.input, norm.dim, norm.u)
             norm.u.data.copy_(left)
             norm.v.data.copy_(right)
 
@@ -201,7 +199,7 @@ class Parametrized(Computed):
             setattr(self.layer, self.name, value.clone())
         elif stock_norms.is_weight_norm(self.steps()[0]):
             gain, direction = self.raws()
-            _put_weight_norm(gain, direction, value)
+            _put(layouts.WEIGHT_PARAMETRIZED, value, g=gain, raw=direction)
         else:
             for member in ours_in(self.plist):
                 value = value / member.gain
@@ -237,7 +235,7 @@ class Parametrized(Computed):
 
 
 class Hooked(Computed):
-    """By a subclass of one of torch's two hooks, as DUE and i-ResNet have. It can only be read."""
+    """By one of torch's two hooks. A subclass, as DUE and i-ResNet have, can only be read."""
 
     def __init__(self, layer: nn.Module, name: str, hook: Any) -> None:
         super().__init__(layer, name)
@@ -262,29 +260,20 @@ class Hooked(Computed):
         return stock_norms.hook_value(scratch, self.hook)
 
     def unwritable(self) -> str | None:
+        if stock_norms.is_spectral(self.hook) or stock_norms.is_weight_norm(self.hook):
+            return None
         return f"is computed by {type(self.hook).__name__}, which has no known inverse"
 
-
-class SpectralHooked(Hooked):
-    """By `torch.nn.utils.spectral_norm`."""
-
-    def unwritable(self) -> str | None:
-        return None
+    def write(self, value: Tensor) -> None:
+        if stock_norms.is_weight_norm(self.hook):
+            return _put(layouts.WEIGHT_HOOK, value, g=self.raws()[0], raw=self.raws()[1])
+        return super().write(value)
 
     def torch_norm(self) -> TorchNorm | None:
+        if not stock_norms.is_spectral(self.hook):
+            return None
         raw, u, v, *_ = self.raws()
         return TorchNorm(whole(raw.detach()), self.hook.dim, u, v)
-
-
-class WeightNormHooked(Hooked):
-    """By `torch.nn.utils.weight_norm`."""
-
-    def unwritable(self) -> str | None:
-        return None
-
-    def write(self, value: Tensor) -> None:
-        gain, direction, *_ = self.raws()
-        _put_weight_norm(gain, direction, value)
 
 
 class Scaled(Computed):
@@ -321,7 +310,7 @@ class Scaled(Computed):
         return self.then.compute_from({self.then.inputs()[0]: self._scaled()})
 
     def write(self, value: Tensor) -> None:
-        super().write(value / self.scale)
+        _put(layouts.SCALED, value, raw=self.raws()[0], scale=self.scale)
 
     def torch_norm(self) -> TorchNorm | None:
         norm = self.then.torch_norm() if self.then else None
@@ -358,12 +347,7 @@ def computed_in(layer: nn.Module, pruned: bool = False) -> dict[str, Computed]:
     found: dict[str, Computed] = {name: Parametrized(layer, name) for name in lists_of(layer)}
     if not pre_hooks_of(layer):
         return found
-    hooked = {}
-    for name, hook in stock_norms.hooks_of(layer).items():
-        kind = WeightNormHooked if stock_norms.is_weight_norm(hook) else Hooked
-        hooked[name] = (SpectralHooked if stock_norms.is_spectral(hook) else kind)(
-            layer, name, hook
-        )
+    hooked = {name: Hooked(layer, name, hook) for name, hook in stock_norms.hooks_of(layer).items()}
     found |= hooked
     if (scaling := _scaling_hook(layer)) is not None:
         for name in ("weight", "bias"):

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from normparam._torch.lists import lists_of
-from normparam._torch.modules import TRANSPOSED
+from normparam._torch.modules import TRANSPOSED, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral, is_weight_norm
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import on_host
 from normparam.linalg.spec import NormSpec
 from normparam.weights import layouts, native
-from normparam.weights.layouts import Entry
+from normparam.weights.computed import inputs_in
+from normparam.weights.layouts import Entry, read
+from normparam.weights.members import ours_in
 from normparam.weights.naming import resolve
-from normparam.weights.reading import Reading, UnknownParametrizationError, read, warn_if_far
+from normparam.weights.reading import Reading, UnknownParametrizationError, warn_if_far
 
 Dims = Mapping[str, int]
 
@@ -38,8 +40,20 @@ def dim_for(name: str, model: nn.Module | None, dims: Dims | None) -> int | None
     known += lists_of(place.layer).get(place.name, ())
     for norm in known:
         if is_spectral(norm):
-            return int(norm.dim)
+            return int(getattr(norm, "dim", 0))
+    if known[1:] and not (ours_in(lists_of(place.layer)[place.name]) or is_weight_norm(known[1])):
+        raise UnknownParametrizationError(name)
     return int(isinstance(place.layer, TRANSPOSED))
+
+
+def _parts_in(model: nn.Module, keys: Iterable[str]) -> dict[str, bool]:
+    """For each key that the model has as a tensor, whether it only serves to compute another."""
+    places = ((key, resolve(model, key)) for key in keys if isinstance(key, str))
+    return {
+        key: at.name in inputs_in(at.layer)
+        for key, at in places
+        if at.name in parameters_of(at.layer) or at.name in buffers_of(at.layer)
+    }
 
 
 def _rewrite(
@@ -51,7 +65,7 @@ def _rewrite(
     """`state` with each entry's keys replaced, in place and in order, by what `write` gives."""
     if not isinstance(state, Mapping):
         raise TypeError(f"Expected a state dict, not a {type(state).__name__}. Pass .state_dict().")
-    entries = layouts.detect(state)
+    entries = layouts.entries_of(state, {} if model is None else _parts_in(model, state))
     owners = {key: entry for entry in entries for key in entry.keys.values()}
     renamed = {k: v for entry in entries for k, v in layouts.wrapped_siblings(entry, state).items()}
     written: set[str] = set()
@@ -91,6 +105,7 @@ def fold_state_dict(
     Args:
         state_dict: in any layout that `detect` knows. It is not changed.
         model: the model, plain or not. It settles each layer's axis, which no other layout stores.
+            Keys that it has as ordinary tensors stay as they are.
         dims: the same by hand, as {name or glob: axis}.
 
     >>> list(fold_state_dict(nn.utils.spectral_norm(nn.Linear(2, 2)).state_dict()))
@@ -115,7 +130,7 @@ def convert_state_dict(
     """
 
     def write(entry: Entry, reading: Reading) -> dict[str, Tensor]:
-        if entry.layout == layouts.NATIVE:
+        if entry.layout == layouts.NATIVE.name:
             return {key: state_dict[key] for key in entry.keys.values()}
         if reading.sigma is None:
             return {entry.name: reading.applied()}

@@ -1,17 +1,21 @@
-"""A weighted mean of state dicts that holds one of them at a time."""
+"""The weighted mean of models, for soups, files and snapshots. It holds one of them at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from normparam._messages import Message
+from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam.linalg.matrix import working_dtype
-from normparam.weights.blending import is_blendable
+from normparam.weights.blending import Role, is_blendable
 
 _CHUNK = 2**20
+_APPLIED, _PRESENT = " (applied)", " (present)"
 
 
 def shares(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -108,3 +112,109 @@ class RunningMean:
         for name, value in state.items():
             if name in self.exact or not is_blendable(value):
                 self.mean[name] = value.clone()
+
+
+def masks_in(state: Mapping[str, Any]) -> dict[str, str]:
+    """The key of each pruned weight's mask, by the key of its raw weight."""
+    pairs = ((key, key[: -len("orig")] + "mask") for key in state if key.endswith("_orig"))
+    return {
+        raw: mask
+        for raw, mask in pairs
+        if getattr(state[raw], "shape", 0) == getattr(state.get(mask), "shape", 1)
+    }
+
+
+def _are_equal(first: Tensor, other: Tensor) -> bool:
+    if (first.layout, first.shape) != (other.layout, other.shape):
+        return False
+    if first.layout is not torch.strided:
+        first, other = (each.to_sparse_coo().coalesce() for each in (first, other))
+        return first.indices().equal(other.indices()) and first.values().equal(other.values())
+    is_alike = first.dtype == other.dtype or not (is_blendable(first) or is_blendable(other))
+    return (is_alike or min(first.itemsize, other.itemsize) > 1) and first.equal(other.to(first))
+
+
+class ModelMean:
+    """The model that applies the mean of what several do, or an error if there is none.
+
+    A tensor that has no mean must be the same in all, but for a count, which is the first's.
+
+    Args:
+        role: what a tensor is.
+        masks: see `masks_in`. An entry stays pruned only if all the models prune it.
+        grown: the shapes of tensors that some models have only the first rows of.
+        fix: what to advise for a tensor that has no mean.
+    """
+
+    def __init__(
+        self,
+        role: Callable[[str, Tensor], Role],
+        masks: Mapping[str, str],
+        grown: Mapping[str, Sequence[int]],
+        fix: str,
+    ) -> None:
+        self._role, self._masks, self._grown, self._fix = role, masks, grown, fix
+        self._sums, self._fixed = RunningMean(), dict[str, Any]()
+        self._dtypes: dict[str, torch.dtype | None] = {}
+        self.counts: dict[str, None] = {}
+        """The counts that were not the same in all."""
+
+    def _keep(self, name: str, value: Any, role: Role | None, label: str) -> None:
+        first = self._fixed.setdefault(name, value)
+        if role is None or first is value or _are_equal(first, value):
+            return
+        if role == "codes":
+            raise ValueError(
+                f"{name} is quantized, and differs in {label}. Average the models from before "
+                "quantizing."
+            )
+        if is_blendable(value) or value.numel() != 1:
+            raise ValueError(Message(f"{name} has no mean, and differs in {label}. ", self._fix))
+        self.counts[name] = None
+
+    def _values(self, state: Iterable[tuple[str, Any]], label: str) -> Iterator[tuple[str, Tensor]]:
+        masks, pruned = set(self._masks.values()), {}
+        for name, value in state:
+            is_data = isinstance(value, Tensor) and not name.endswith(EXTRA_STATE_KEY)
+            role = self._role(name, value) if is_data else None
+            is_value = role == "value" and value.layout is torch.strided
+            if not is_value and name not in masks and name in self._sums.mean:
+                self._fixed[name] = self._sums.mean[name]  # it was a value in an earlier model
+            if name in masks:
+                pruned[name], self._dtypes[name] = value, value.dtype
+            elif name in self._fixed or not is_value:
+                self._dtypes[name] = None
+                self._keep(name, value, role, label)
+            else:
+                self._dtypes[name] = torch.promote_types(
+                    self._dtypes.get(name) or value.dtype, value.dtype
+                )
+                if name in self._masks:
+                    pruned[name] = value
+                if name in self._grown:
+                    sizes = zip(self._grown[name], value.shape, strict=True)
+                    ends = [n for wanted, own in reversed([*sizes]) for n in (0, wanted - own)]
+                    yield name + _PRESENT, torch.nn.functional.pad(torch.ones_like(value), ends)
+                    value = torch.nn.functional.pad(value, ends)
+                yield name, value
+        for raw, mask in self._masks.items():
+            yield raw + _APPLIED, pruned[raw] * pruned[mask]
+            yield mask, pruned[mask].ne(0).float()
+
+    def add(self, state: Iterable[tuple[str, Any]], share: float, label: str) -> None:
+        self._sums.add(self._values(state, label), share, label)
+
+    def result(self, wide: Collection[str] = ()) -> dict[str, Any]:
+        """In the widest of the models' dtypes; or for the `wide` names, in at least float32."""
+        mean = self._sums.mean
+        for name in self._grown.keys() & mean.keys():
+            mean[name] /= mean.pop(name + _PRESENT)
+        for raw, mask in self._masks.items():
+            mean[mask] = mean[mask] != 0
+            mean[raw] = torch.where(mean[mask], mean.pop(raw + _APPLIED), mean[raw])
+        return {
+            name: mean.pop(name).to(dtype=None if name in wide else dtype)
+            if dtype
+            else self._fixed[name]
+            for name, dtype in self._dtypes.items()
+        }

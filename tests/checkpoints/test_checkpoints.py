@@ -196,6 +196,23 @@ def test_pruning_is_not_a_norm_and_unknown_chains_are_refused():
             fold_state_dict(layer.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_overrules_the_keys():
+    plain = nn.ParameterDict({"gate_v": torch.randn(4, 3), "gate_g": torch.randn(4, 1)})
+    assert list(fold_state_dict(plain.state_dict())) == ["gate"]
+    assert_same(fold_state_dict(plain.state_dict(), plain), dict(plain.state_dict()))
+    normed = nn.utils.weight_norm(nn.Linear(3, 4), "bias")
+    assert "bias_g" in fold_state_dict(normed.state_dict())
+    torch.testing.assert_close(fold_state_dict(normed.state_dict(), normed)["bias"], normed.bias)
+
+
+def test_a_lone_parametrized_vector_is_not_taken_for_a_normalized_one():
+    layer = register_parametrization(nn.Linear(3, 4), "bias", nn.Softplus())
+    for model in (None, layer):
+        with pytest.raises(ValueError, match="keys do not describe"):
+            fold_state_dict(layer.state_dict(), model)
+
+
 def test_equal_axes_need_the_model_or_dims(wrap):
     layer = wrap(nn.ConvTranspose1d(3, 3, 2)).eval()
     layer(X[:, :3])

@@ -9,7 +9,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from commanding import refused, run, warned
+from commanding import refused, run
 from torch import nn
 from transformers import MixtralConfig, MixtralForCausalLM
 from versions import needs
@@ -98,6 +98,34 @@ def test_stacked_experts(experts, linear):
     check({"a": 0.5, "b": 0.5}, build)
 
 
+def test_a_pattern_for_an_attention_layer_covers_its_output_projection():
+    def build():
+        torch.manual_seed(0)
+        return nn.ModuleDict({"attn": nn.MultiheadAttention(8, 2), "q": nn.Linear(8, 8)})
+
+    for folder in "ab":
+        save(folder, build, r=2, target_modules=["attn", "q"], alpha_pattern={"attn": 32})
+    run("average", "a", "b", "-o", "out")
+    check({"a": 0.5, "b": 0.5}, build)
+
+
+def test_adapters_from_two_versions_of_peft():
+    for folder in "ab":
+        save(folder)
+    config = json.loads((path := Path("a/adapter_config.json")).read_text())
+    later = ("qalora_group_size", "megatron_core", "peft_version", "lora_bias", "use_qalora")
+    path.write_text(json.dumps({k: v for k, v in config.items() if k not in later}))
+    run("average", "a", "b", "-o", "out")
+    check({"a": 0.5, "b": 0.5})
+
+
+def test_the_rank_does_not_pass_the_width():
+    for folder in "abcde":
+        save(folder, target_modules=["q", "embed", "conv"])
+    assert "exact, at rank 12" in run("average", *"abcde", "-o", "out")
+    check(dict.fromkeys("abcde", 0.2))
+
+
 def test_a_pattern_for_each_layer_is_tried_once():
     layers = [f"layers.{n}.q" for n in range(722)]
     ranks = {layer: 1 + n % 3 for n, layer in enumerate(layers)}
@@ -156,9 +184,9 @@ def test_spellings_that_are_mixed_unknown_or_not_linear():
     torch.save(torch.load("b") | {"q.magnitude": torch.ones(6)}, "c")
     assert "not linear" in refused("average", "c", "c", "-o", "out.pt")
     torch.save({"q.lora_left": a, "q.lora_right": b, "flora.weight": a}, "d")
-    assert warned("average", "d", "d", "-o", "out.pt").startswith(
-        "Warning: q.lora_left, q.lora_right may"
-    )
+    torch.save({"q.lora_left": -a, "q.lora_right": -b, "flora.weight": a}, "e")
+    assert "q.lora_left, q.lora_right look like" in refused("average", "d", "e", "-o", "out.pt")
+    run("average", "d", "d", "-o", "out.pt")
 
 
 def test_a_lower_rank_is_the_best_one_and_says_what_it_lost():
@@ -206,7 +234,9 @@ def test_lone_files_must_agree_in_the_configs_beside_them():
     save("a", lora_alpha=1)
     save("b", lora_alpha=2)
     paths = [f"{folder}/adapter_model.safetensors" for folder in "ab"]
-    assert "lora_alpha=2" in refused("average", *paths, "--rank", 8, "-o", "out.safetensors")
+    assert "has lora_alpha=1, but b/" in refused(
+        "average", *paths, "--rank", 8, "-o", "out.safetensors"
+    )
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ SAVERS = {
         {
             "run": {"net_G": s, "noise": torch.ones(3)},
             "optimizers": [hooked()[1].state_dict()],
-            "history": {"loss": torch.ones(9)},
+            "history": torch.ones(9),
             "args": argparse.Namespace(lr=1),
             "best": np.float32(1),
             "rng": (torch.get_rng_state(), np.random.get_state()),
@@ -91,7 +91,7 @@ def test_however_it_was_saved_it_folds_alike(save, name):
 def test_half_precision_stays_half(dtype):
     model, _, applied = hooked()
     torch.save({key: value.to(dtype) for key, value in model.state_dict().items()}, "in.pt")
-    run("average", "in.pt", "in.pt", "-o", "out.safetensors")
+    run("average", "in.pt", "in.pt", "-o", "out.safetensors", "--no-keep-container")
     expected = {key: value.to(dtype) for key, value in applied.items()}
     torch.testing.assert_close(
         safetensors.torch.load_file("out.safetensors"),
@@ -176,15 +176,29 @@ def test_a_child_that_is_really_called_module_is_kept():
 
 def test_average_is_the_weighted_mean_of_applied_weights():
     models = [hooked()[0], mlp(seed=1), plain_mlp(seed=2)]
-    sketches = [CountSketch(30, 4) for _ in models]
+    sketches = [CountSketch(30, 4)] * 3
     for at, (model, sketch) in enumerate(zip(models, sketches, strict=True)):
         torch.save({**model.state_dict(), **prefixed(sketch.state_dict(), "sketch.")}, f"{at}.pt")
-    run("average", "0.pt", "1.pt", "2.pt", "-o", "out.pt", "--weights", "1, 2,5")
+    run(
+        "average",
+        "0.pt",
+        "1.pt",
+        "2.pt",
+        "-o",
+        "out.pt",
+        "--weights",
+        "1, 2,5",
+        "--no-keep-container",
+    )
     expected = sum(
         share / 8 * model[2].weight for share, model in zip((1, 2, 5), models, strict=True)
     )
     torch.testing.assert_close(written()["2.weight"], expected)
     assert_same([written()["sketch.h"], written()["sketch.s"]], [sketches[0].h, sketches[0].s])
+    run("average", "0.pt", "1.pt", "2.pt", "-o", "kept.pt", "--weights", "1,2,5")
+    torch.testing.assert_close(dict(written("kept.pt")), written())  # the newest is plain
+    torch.save(torch.load("2.pt") | {"sketch.s": -sketches[0].s}, "1.pt")
+    assert "sketch.s has no mean" in refused("average", "1.pt", "2.pt", "-o", "other.pt")
 
 
 def test_average_names_the_file_that_does_not_fit(tmp_path):
@@ -192,10 +206,10 @@ def test_average_names_the_file_that_does_not_fit(tmp_path):
     broken[2].bias.data[0] = torch.nan
     for name, model in (("a.pt", plain_mlp()), ("narrow.pt", plain_mlp(9)), ("nan.pt", broken)):
         torch.save(model.state_dict(), name)
-    assert "narrow.pt does not match a.pt: its 0.weight" in refused(
+    assert "a.pt does not match narrow.pt: its 0.weight" in refused(
         "average", "a.pt", "narrow.pt", "-o", "o"
     )
-    assert "2.bias is not finite in nan.pt" in refused("average", "a.pt", "nan.pt", "-o", "o")
+    assert "2.bias is not finite in nan.pt" in refused("average", "nan.pt", "a.pt", "-o", "o")
     assert "2 weights for 1" in refused("average", "a.pt", "-o", "o", "--weights", "0,5")
     assert not (tmp_path / "o").exists()
 
@@ -233,7 +247,7 @@ def cut_off(save):
         (lambda p: p.write_text("version https://git-lfs"), "git lfs pull"),
         (lambda p: p.write_text('{"a":' * 100_000), "weight_map"),
         (lambda p: p.write_text('{"weight_map": {"a": "../x"}}'), "outside its folder"),
-        (lambda p: torch.save(nn.Linear(1, 1), p), "torch.save(model.state_dict()"),
+        (lambda p: torch.save(argparse.Namespace(lr=1), p), "torch.save(model.state_dict()"),
         pytest.param(
             lambda p: torch.jit.save(torch.jit.script(nn.Linear(1, 1)), p),
             "TorchScript",

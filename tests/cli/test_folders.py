@@ -14,7 +14,14 @@ from oracles import assert_same, plain_mlp, train
 from tokenizers import Tokenizer, models
 from torch import nn
 from torch.nn.utils import parametrizations
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 from normparam import SN, ModelAverage, ScaledLR
 from normparam.checkpoints import blending, files, writing
@@ -132,8 +139,6 @@ def test_what_does_not_fit_leaves_nothing(tmp_path):
         assert message in refused("average", *arguments, "-o", "out")
     gpt(0, width=4).save_pretrained("run/checkpoint-900")
     assert "checkpoint-900/model.safetensors does not match" in refused("average", "run", "-o", "o")
-    Path("run/checkpoint-2000").mkdir()
-    assert "checkpoint-2000 holds no weights" in refused("average", "run", "--last", 2, "-o", "out")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
@@ -163,6 +168,49 @@ def test_an_index_that_hides_a_tensor_is_refused():
     assert "does not list" in refused("average", "in", "-o", "out")
     index.unlink()
     assert "no index" in refused("average", "in", "-o", "out")
+
+
+def test_a_key_takes_one_subfolder():
+    for step in (1, 2):
+        for seed, part in enumerate(["unet", "unet_ema"]):
+            gpt(10 * step + seed).save_pretrained(f"run/checkpoint-{step}/{part}")
+    run("average", "run", "--key", "unet_ema", "-o", "out")
+    check({11: 0.5, 21: 0.5})
+    assert "--key: unet, unet_ema." in refused("average", "run", "--key", "ema", "-o", "x")
+    run("fold", "run/checkpoint-1", "out.pt", "--key", "unet")
+    assert_same(written()["transformer.wte.weight"], gpt(10).transformer.wte.weight)
+
+
+def llama(folder, seed, words=20, tied=False):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=words, num_hidden_layers=1, tie_word_embeddings=tied, **sizes)
+    (model := LlamaForCausalLM(config)).save_pretrained(folder)
+    table = Tokenizer(models.WordLevel({f"w{at}": at for at in range(words)}, "w0"))
+    PreTrainedTokenizerFast(tokenizer_object=table).save_pretrained(folder)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("tied", "words"), [(True, 20), (False, 22), (True, 22)])
+def test_a_tied_head_and_appended_tokens(order, tied, words):
+    base, tuned = llama("a", 0, tied=tied), llama("b", 1, words)
+    run("average", *"ab"[::order], "--weights", "1,3"[::order], "-o", "out")
+    model, report = LlamaForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert not any(report.values())
+    for key, value in model.state_dict().items():
+        rows = len(base[key])
+        expected = torch.cat([(base[key] + 3 * tuned[key][:rows]) / 4, tuned[key][rows:]])
+        torch.testing.assert_close(value, expected)
+    assert len(AutoTokenizer.from_pretrained("out")) == words
+
+
+def test_two_models_that_appended_other_tokens_are_refused():
+    for folder in "ab":
+        llama(folder, 0, 21)
+    path = Path("b/tokenizer.json")
+    path.write_text(path.read_text().replace("w20", "other"))
+    assert "Token 20 is 'w20' in a, but 'other' in b" in refused("average", "a", "b", "-o", "out")
 
 
 def under(*members):
@@ -197,7 +245,7 @@ def test_normalized_layers_keep_their_layout_and_apply_the_mean(wrap):
 def test_a_layout_that_cannot_hold_the_mean_is_refused():
     for name in "ab":
         Path(name).mkdir()
-        state = {"weight": torch.randn(4, 4), "u0": torch.randn(1, 4)}
+        state = {"weight": torch.randn(4, 4), "u0": torch.randn(1, 4), "sv0": torch.ones(1)}
         safetensors.torch.save_file(state, f"{name}/model.safetensors")
     assert "cannot hold the mean" in refused("average", "a", "b", "-o", "out")
 

@@ -46,7 +46,7 @@ def test_what_is_left_out_is_named(state):
     extras = {"noise": torch.ones(3), "fixed": {"z": torch.ones(2, 2)}, "rng": [torch.ones(1)] * 2}
     torch.save({"net": state, **extras}, "in.pt")
     for arguments in (["fold", "in.pt", "a.pt"], ["average", "in.pt", "in.pt", "-o", "b.pt"]):
-        assert "in.pt under: rng (2), noise (1), fixed (1)" in run(*arguments)
+        assert "in.pt under: rng (2), noise (1), fixed (1)" in run(*arguments, "--key", "net")
     torch.save(state, "in.pt")
     assert "Left out" not in run("fold", "in.pt", "c.pt")
 
@@ -64,7 +64,9 @@ def test_quantized_weights_are_averaged_only_where_they_agree(name, dtype):
     for file, code, scale in (("a.pt", 1, 1.0), ("b.pt", 2, 1.0), ("c.pt", 1, 3.0)):
         codes = torch.full((2, 2), float(code)).to(dtype)
         torch.save({name: codes, "fc.scale": torch.full((2,), scale)}, file)
-    assert f"b.pt: {name} is quantized" in refused("average", "a.pt", "b.pt", "-o", "out.pt")
+    assert f"{name} is quantized, and differs in a.pt" in refused(
+        "average", "a.pt", "b.pt", "-o", "out.pt"
+    )
     run("average", "a.pt", "c.pt", "-o", "out.pt")
     assert (written()[name].float() * written()["fc.scale"] == 2).all()
 
@@ -72,7 +74,41 @@ def test_quantized_weights_are_averaged_only_where_they_agree(name, dtype):
 def test_counters_that_differ_are_told():
     for count in (1, 2):
         torch.save({"bn.weight": torch.ones(2), "bn.count": torch.tensor(count)}, f"{count}.pt")
-    assert "no mean from 1.pt: bn.count" in run("average", "1.pt", "2.pt", "-o", "out.pt")
+    assert "no mean from 2.pt: bn.count" in run("average", "1.pt", "2.pt", "-o", "out.pt")
+
+
+LOOK_ALIKES = {
+    "RWKV": {"att.time_maa_v": (1, 1, 8), "att.time_maa_g": (1, 1, 8)},
+    "gates": {"weight_v": (8,), "weight_g": (8,)},
+    "a hook's keys": {"x_orig": (3, 4), "x_u": (3, 4), "x_v": (3, 4)},
+    "a wrapper's": {"x_bar": (3,), "x_u": (3,), "x_v": (3,)},
+    "a scale's": {"x_ori": (3, 4), "x_scale": (3, 4)},
+    "BigGAN's": {"weight": (3, 4), "u0": (1, 3)},
+    "pruning's": {"x_orig": (3, 4), "x_mask": (4,)},
+    "a mask token": {"mask_token": (1, 1, 8)},
+}
+
+
+@pytest.mark.parametrize("options", [[], ["--no-keep-container"]])
+@pytest.mark.parametrize("shapes", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
+def test_a_name_proves_nothing(shapes, options):
+    state = {key: torch.randn(shape) for key, shape in shapes.items()}
+    torch.save({key: torch.zeros_like(value) for key, value in state.items()}, "0.pt")
+    torch.save(state, "1.pt")
+    for order in (["0.pt", "1.pt"], ["1.pt", "0.pt"]):
+        run("average", *order, "-o", "out.pt", "--force", *options)
+        torch.testing.assert_close(written(), {key: value / 2 for key, value in state.items()})
+
+
+@pytest.mark.filterwarnings("ignore:.*[sS]parse")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_a_sparse_buffer_is_kept(convert):
+    for step, edges in enumerate([1.0, 1.0, 2.0]):
+        graph = convert(edges * torch.eye(3))
+        torch.save({"fc.weight": torch.full((2,), float(step)), "graph": graph}, f"{step}.pt")
+    run("average", "0.pt", "1.pt", "-o", "out.pt")
+    assert_same(written()["graph"].to_dense(), torch.eye(3))
+    assert "graph has no mean" in refused("average", "0.pt", "2.pt", "-o", "other.pt")
 
 
 def stack(rows):
@@ -158,7 +194,7 @@ def test_a_later_pickle_protocol_is_named(state, protocol, zipped):
 def test_huge_weights_and_one_dict_under_two_keys(state):
     run_state = {"net": state}
     torch.save({"model": state, "ema": state, "a": run_state, "b": run_state}, "in.pt")
-    for at, key in enumerate([[], ["--key", "ema"], ["--key", "b/net"]]):
+    for at, key in enumerate([["--no-keep-container"], ["--key", "ema"], ["--key", "b/net"]]):
         run("average", "in.pt", "in.pt", "--weights", "1e308,1e308", "-o", f"{at}.pt", *key)
         assert_same(written(f"{at}.pt"), state)
 
@@ -199,5 +235,5 @@ def test_what_an_average_does_not_store_comes_from_the_live_model(name):
 def test_files_are_put_in_step_order_for_a_moving_average():
     for step in (5, 10, 100):
         torch.save({"weight": torch.tensor([float(step)])}, f"epoch=0-step={step}.ckpt")
-    run("average", *sorted(Path().glob("*.ckpt")), "--ema", 0.75, "-o", "out.pt")
-    assert written()["weight"].item() == pytest.approx((5 * 0.75 + 10 / 4) * 0.75 + 100 / 4)
+    run("average", *sorted(Path().glob("*.ckpt")), "--ema", 0.5, "-o", "out.pt")
+    assert written()["weight"].item() == pytest.approx(5 / 4 + 10 / 4 + 100 / 2)

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from click.testing import CliRunner
 from commanding import refused, run, warned, written
 
 from normparam.checkpoints import average, limits
+from normparam.cli.commands import command
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -33,6 +35,9 @@ NAMES = {
     "Lightning": lambda n: f"epoch={n // 5}-step={n}0.ckpt",
     "with a score": lambda n: f"val_loss={1 / n:.3f}-epoch={n}.ckpt",
     "a whole score": lambda n: f"acc{90 - n}_ep{n}.pt",
+    "a score after the label": lambda n: f"model_{n}epochs_{1 / n:.2f}.pt",
+    "a whole score after the label": lambda n: f"model_{n}epochs_{90 - n}.pt",
+    "a whole score, named": lambda n: f"acc={90 - n}_{n}.pt",
     "a score alone": lambda n: f"weights.{n}-{1 / n:.2f}.pt",
     "timm": lambda n: f"checkpoint-{n}.pth.tar",
     "kohya": lambda n: f"style_v2-{n:06}.safetensors",
@@ -124,12 +129,105 @@ def test_ranks_are_not_a_run_and_one_numbered_file_is():
     assert mean_in() == 1
 
 
-def test_a_steps_beta_is_told():
+def test_a_steps_beta_is_refused():
     paths = [save(f"step_{n}.pt", n) for n in (500, 1000, 1500, 2000)]
-    line = warned("average", *paths, "--ema", 0.999, "-o", "out.pt")
-    assert "--ema 0.999 gives the oldest checkpoint 99.7%" in line
-    with pytest.warns(UserWarning, match="ema=0.999 .* per checkpoint"):
-        average(paths, "out.pt", ema=0.999, force=True)
+    line = refused("average", *paths, "--ema", 0.999, "-o", "out.pt")
+    assert "--ema 0.999 would give the oldest checkpoint 99.7%" in line
+    assert "0.79 at most" in line
+    assert average(paths, "out.pt", ema=0.79).shares[0] == pytest.approx(0.79**3)
+
+
+@pytest.mark.parametrize("damage", ["only an average", "empty", "cut off", "a shard is missing"])
+def test_a_checkpoint_that_cannot_be_read_is_left_out_and_listed(damage):
+    for step in (1, 2, 3):
+        save(f"run/checkpoint-{step}/model.safetensors", step)
+    (killed := Path("run/checkpoint-4")).mkdir()
+    if damage == "only an average":
+        save(killed / "average/model.safetensors", 100)
+    elif damage == "cut off":
+        path = save(killed / "model.safetensors", 100)
+        path.write_bytes(path.read_bytes()[:-4])
+    elif damage == "a shard is missing":
+        (killed / "model.safetensors.index.json").write_text('{"weight_map": {"fc.weight": "a"}}')
+    report = average("run", "out.pt", last=2)
+    assert mean_in() == 2.5
+    assert "cannot be read" in report.left_out["run/checkpoint-4"]
+    assert "checkpoint-4" in refused("average", "run/checkpoint-3", killed, "-o", "x.pt")
+
+
+def test_a_file_that_was_cut_off_is_left_out_of_its_run():
+    paths = [save(f"run/step_{step}.pt", step) for step in (1, 2, 3)]
+    paths[2].write_bytes(paths[2].read_bytes()[:200])
+    assert "cannot be read" in run("average", "run", "-o", "out.pt")
+    assert mean_in() == 1.5
+
+
+LOSSES = {1: 0.9, 2: 0.25, 3: float("nan"), 4: 0.5, 5: 0.75, 6: None}
+
+
+def by_name():
+    for step, loss in LOSSES.items():
+        save(f"run/step={step}-val_loss={loss or float('nan'):.2f}.pt", step)
+
+
+def by_trainer_state():
+    history = []
+    for step, loss in LOSSES.items():
+        history += [{"step": step, "loss": 1 / step}] + [{"step": step, "val_loss": loss}] * bool(
+            loss
+        )
+        state = json.dumps({"global_step": step, "log_history": history, "best_metric": 0.0})
+        path = save(f"run/checkpoint-{step}/model.safetensors", step)
+        path.with_name("trainer_state.json").write_text(state, "utf-8-sig")
+
+
+@pytest.mark.parametrize("write", [by_name, by_trainer_state])
+def test_the_best_of_a_run(write):
+    write()
+    printed = run("average", "run", "--best", 2, "--lowest", "val_loss", "-o", "out.pt")
+    assert mean_in() == 3
+    assert ["(scored 0.25)" in printed, "(scored 0.5)" in printed] == [True, True]
+    report = average("run", "high.pt", best=2, highest="val_loss", weights=[1, 3])
+    assert (mean_in("high.pt"), report.scores) == (4, [0.9, 0.75])
+    assert sorted(report.left_out.values()).count("no val_loss") == 2
+    average("run", "late.pt", last=3, best=1, lowest="val_loss")
+    assert mean_in("late.pt") == 4
+    for options, message in [
+        (["--best", 2, "--lowest", "val"], "step, val_loss."),
+        (["--best", 5, "--lowest", "val_loss"], "Only 4 checkpoints have a score"),
+        (["--best", 2], "goes with one metric"),
+        (["--lowest", "val_loss"], "goes with one metric"),
+        (["--best", 2, "--lowest", "a", "--highest", "b"], "goes with one metric"),
+    ]:
+        assert message in refused("average", "run", *options, "-o", "x.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [
+        ("epoch=3-train_loss=9-loss={}.ckpt", "loss"),
+        ("best_model_1000_val_f1={}.pt", "val_f1"),
+        ("epoch=3_val_average-1_loss={}.ckpt", "val_average-1_loss"),
+    ],
+)
+def test_scores_in_names(name, metric):
+    paths = [save(name.format(text), at) for at, text in enumerate(["-0.5", "1e-05", "2", "0.25"])]
+    assert average(paths, "out.pt", best=3, lowest=metric).scores == [-0.5, 1e-5, 0.25]
+
+
+def test_the_working_folder_is_not_replaced(monkeypatch):
+    for step in (1, 2):
+        save(f"run/checkpoint-{step}/model.safetensors", step)
+    Path("out").mkdir()
+    monkeypatch.chdir("out")
+    assert "working folder" in refused("average", "../run", "-o", ".")
+
+
+def test_a_name_that_the_output_cannot_encode():
+    paths = [save(f"模型/step_{step}.pt", step) for step in (1, 2)]
+    arguments = ["average", *map(str, paths), "-o", "out.pt"]
+    result = CliRunner(charset="cp1252").invoke(command, arguments, catch_exceptions=False)
+    assert (result.exit_code, mean_in()) == (0, 1.5)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +251,12 @@ def test_force_deletes_nothing_that_it_does_not_write(name):
         ({"step": 0}, ["--step", 0], "`step` needs `width`", "--step needs --width"),
         ({"width": 0.1, "last": 1}, ["--width", 0.1, "--last", 1], "`last`", "--last"),
         ({"skip": "a b", "force": True}, ["--skip", "a b", "--force"], "['a b']", "--skip 'a b'"),
-        ({"key": "x"}, ["--key", "x"], "1.pt: .* with `key`", "with --key"),
+        (
+            {"key": "x", "force": True},
+            ["--key", "x", "--force"],
+            "2.pt: .* with `key`",
+            "with --key",
+        ),
     ],
 )
 def test_errors_speak_the_callers_language(options, flags, python, shell):

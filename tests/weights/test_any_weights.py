@@ -15,7 +15,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm as TorchHook
 
 from normparam import ModelAverage, apply_spectral_norm, audit, certify, fold, norms, soup
-from normparam.checkpoints import fold_state_dict, layouts, restating
+from normparam.checkpoints import fold_state_dict
+from normparam.weights import layouts
 
 X = batch(0)[0]
 
@@ -220,7 +221,7 @@ def test_a_zero_gain_survives_being_written(wrap):
     train(layer, 1, torch.optim.SGD([layer.bias], 0.1), after=average.update_average)
     expected, state = average.averaged_model(X), layer.state_dict()
     value = average.averaged_state_dict()["weight"]
-    restated = restating.restated(layouts.detect(state)[0], state, value, None)
+    restated = layouts.restated(layouts.detect(state)[0], state, value, None)
     torch.testing.assert_close(fold_state_dict(restated)["weight"], value)
     average.copy_to_model()
     torch.testing.assert_close(layer(X), expected)
