@@ -33,8 +33,8 @@ test-oldest test-newest: test-%: $(UV)
 		--editable ".[dev]"
 	$(VENV)-$*/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-test-peers: $(VENV)/.extra-dev $(VENV)/.extra-peers
-	$(BIN)/python -m pytest tests/peers $(ARGS)
+test-peers: $(VENV)/.extra-dev $(VENV)/.timm
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/peers $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
@@ -44,9 +44,7 @@ lint: $(VENV)/.extra-dev
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# timm's dependencies would bring torchvision, and with it another torch.
-bench-defaults: $(VENV)/.extra-bench $(VENV)/.extra-peers
-	$(INSTALL) --no-deps timm
+bench-defaults: $(VENV)/.extra-bench $(VENV)/.timm
 	$(BIN)/python -m benchmarks.defaults $(ARGS)
 
 gpu-check: $(VENV)/.extra-dev $(VENV)/.extra-bench
@@ -60,6 +58,11 @@ $(VENV)/.torch: FORCE
 
 $(VENV)/.extra-%: $(VENV)/.torch pyproject.toml
 	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+# timm's dependencies would bring torchvision, and with it another torch.
+$(VENV)/.timm: $(VENV)/.extra-peers
+	$(INSTALL) --no-deps timm
 	@touch $@
 
 $(UV):

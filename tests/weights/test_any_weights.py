@@ -238,7 +238,7 @@ def test_a_soup_does_not_blend_any_other_mask():
     layers = [nn.Linear(2, 2) for _ in range(2)]
     for layer, mask in zip(layers, torch.eye(2), strict=True):
         layer.register_buffer("head_mask", mask)
-    with pytest.raises(ValueError, match="differ in head_mask"):
+    with pytest.raises(ValueError, match="head_mask has no mean"):
         soup(layers)
 
 
@@ -248,7 +248,7 @@ def test_a_soup_refuses_other_indices_and_keeps_the_first_count():
     assert soup(layers).num_batches_tracked == 1
     for layer, order in zip(layers, ([0, 1], [1, 0]), strict=True):
         layer.register_buffer("order", torch.tensor(order))
-    with pytest.raises(ValueError, match="differ in order"):
+    with pytest.raises(ValueError, match="order has no mean"):
         soup(layers)
 
 
