@@ -21,13 +21,14 @@ except ImportError as error:
     ) from error
 
 from normparam import migrate
+from normparam._torch.hooks import Transient
+from normparam._torch.modules import parameters_of
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import local
 from normparam._undo import Undo, set_aside, shadow
 from normparam.averaging import callbacks
 from normparam.averaging.average import ModelAverage
 from normparam.averaging.callbacks import TWIN, CallbackCore, Evaluate, Save, load_live
-from normparam.averaging.choosing import name_of
 from normparam.averaging.options import Beta
 from normparam.averaging.writing import preserve
 from normparam.weights.averagers import under
@@ -36,16 +37,26 @@ from normparam.weights.changes import checksum
 __all__ = ["ModelAverageCallback"]
 
 _LIVE = "module."
+_STAGE = re.compile(r"^((?:(?:val|valid|validation|eval|test)[_/])?)")
 _COUNTERS = ("epoch", "step", "global_step")
 _EVALUATION_HOOKS = [name for name in vars(Callback) if name.startswith(("on_valid", "on_test"))]
 
 
 def _twins(metrics: Mapping[str, Any], index: int) -> dict[str, Any]:
     """With `val_average_loss` for `val_loss`, and `average_loss` for `loss`."""
-    stage, twin = r"^((val|valid|validation|eval|test)[_/])?", rf"\g<0>{name_of(index)}_"
-    found = {k if k in _COUNTERS else re.sub(stage, twin, k): v for k, v in metrics.items()}
-    callbacks.check_twins(found.keys() - _COUNTERS, metrics)
-    return found
+    parts = {key: _STAGE.split(key)[1:] for key in metrics if key not in _COUNTERS}
+    names = {
+        k: callbacks.twin_of(start, rest, index, metrics) for k, (start, rest) in parts.items()
+    }
+    return {names.get(key, key): value for key, value in metrics.items()}
+
+
+def _refuse_saving(*_: Any) -> None:
+    raise RuntimeError(
+        "A hook asks for the model's state_dict() while the average is being scored, and would "
+        "save that as the live model. Save with ModelCheckpoint or trainer.save_checkpoint, or "
+        "pass evaluate_average=False to ModelAverageCallback."
+    )
 
 
 def _log_twins(log: Any, index: int, /, metrics: Any, *args: Any, **kwargs: Any) -> None:
@@ -71,7 +82,8 @@ def _evaluate_unseen(
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for owner in (trainer, loop, *trainer.optimizers, *schedulers):
             set_aside(undo, owner)
-        undo.add(loop.batch_progress.load_state_dict, progress)
+        for layer in filter(parameters_of, module.modules()):
+            undo.add(layer.register_state_dict_pre_hook(Transient(_refuse_saving)).remove)
         map_leaves(functools.partial(_set_loader_aside, undo), trainer.val_dataloaders)
         trainer.save_checkpoint = lambda *_, **__: None
         for each in trainer.callbacks:
@@ -81,6 +93,7 @@ def _evaluate_unseen(
             shadow(undo, each, log_metrics=functools.partial(_log_twins, each.log_metrics, index))
         loop.verbose = False
         results = [_twins(row, index) for row in run()]
+    loop.batch_progress.load_state_dict(progress)  # an interrupted pass counts as the live one's
     if loop.verbose and trainer.is_global_zero:
         loop._print_results(results, trainer.state.stage.value)  # noqa: SLF001
     for table, old in zip(tables, before, strict=True):

@@ -38,6 +38,8 @@ from normparam.weights.naming import layers_of
 
 __all__ = ["ModelAverageCallback"]
 
+_TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
+
 
 # Pickled averages name these two filters.
 def _is_frozen(name: str, tensor: Tensor) -> bool:
@@ -143,10 +145,12 @@ class _Twins:
     def _named(self, metrics: Mapping[str, Any], index: int) -> list[tuple[str, str, Any]]:
         found = []
         for key, value in metrics.items():
-            if prefix := next((each for each in self._prefixes if key.startswith(f"{each}_")), ""):
-                found.append((key, f"{prefix}_{name_of(index)}{key[len(prefix) :]}", value))
+            start = next((f"{each}_" for each in self._prefixes if key.startswith(f"{each}_")), "")
+            if start and not key.endswith(_TIMINGS):
+                found.append(
+                    (key, callbacks.twin_of(start, key[len(start) :], index, metrics), value)
+                )
         self.names.update(twin for _, twin, _ in found)
-        callbacks.check_twins(self.names, metrics)
         return found
 
     def add(self, index: int, returned: Mapping[str, Any], rows: list[Any]) -> None:

@@ -5,7 +5,7 @@ import pickled
 import pytest
 import schedulefree
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from oracles import assert_same, loss_of, mlp, snapshot, train
 from torch.distributed.fsdp import fully_shard
@@ -253,6 +253,31 @@ def test_a_callback_that_has_been_replaced_writes_no_checkpoint(tmp_path):
     found = torch.load(runner.checkpoint_callback.best_model_path)
     assert_same(found["state_dict"], module.state_dict())
     assert found["callbacks"]["ModelAverageCallback[]"]["num_updates_tracked"] == 4
+
+
+def test_a_hook_cannot_save_the_average_as_the_live_model(tmp_path):
+    class Saving(Module):
+        def on_validation_epoch_end(self):
+            torch.save(self.net.state_dict(), tmp_path / "best.pt")
+
+    module = Saving()
+    module.net = fold(module.net)
+    with pytest.raises(RuntimeError, match="Save with ModelCheckpoint"):
+        run(tmp_path, ModelAverageCallback(save="live"), module, num_sanity_val_steps=0)
+    assert not (tmp_path / "best.pt").exists()
+    assert module.state_dict()
+
+
+def test_an_interrupted_pass_of_the_average_is_an_interrupted_validation(tmp_path):
+    class Failing(Module):
+        def validation_step(self, batch):
+            assert self.current_epoch < 1, "stop"
+
+    for name, callback in (("plain", None), ("ours", ModelAverageCallback(save="live"))):
+        with pytest.raises(AssertionError, match="stop"):
+            run(tmp_path, callback, Failing(), [OnExceptionCheckpoint(tmp_path, name)])
+    plain, ours = (torch.load(tmp_path / f"{name}.ckpt")["loops"] for name in ("plain", "ours"))
+    assert ours == plain
 
 
 def test_two_parts_are_saved_and_scored_together(tmp_path):

@@ -117,6 +117,17 @@ class ByHand(Module):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
+class OwnScheduler(Module):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        return optimizer
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            self.scheduler.step()
+
+
 class NewOptimizers(Module):
     def on_train_epoch_start(self):
         self.trainer.strategy.setup_optimizers(self.trainer)
@@ -227,6 +238,7 @@ RUNS = {
     "accumulation": functools.partial(once, accumulate_grad_batches=2, val_check_interval=2),
     "mixed precision": functools.partial(once, precision="bf16-mixed"),
     "manual optimization": functools.partial(once, kind=ByHand),
+    "its own scheduler": functools.partial(once, kind=OwnScheduler),
     "new optimizers": functools.partial(once, kind=NewOptimizers),
     "a second fit": twice,
     "the tuners": tuning,

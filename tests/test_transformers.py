@@ -361,10 +361,14 @@ def test_what_would_choose_or_train_on_the_wrong_model_is_refused_at_the_start(t
     assert len(path.steps) == 1
 
 
-def test_a_metric_with_a_twins_name_is_refused(tmp_path):
+def test_a_twin_never_takes_a_live_metrics_name(tmp_path):
     given = {"compute_metrics": lambda _: {"precision": 1.0, "average_precision": 0.5}}
-    with pytest.raises(ValueError, match="eval_average_precision would name both"):
-        trainer_for(tmp_path, gpt(), ModelAverageCallback(), given=given).train()
+    trainer = trainer_for(tmp_path, gpt(), ModelAverageCallback(), given=given, max_steps=2)
+    trainer.train()
+    assert {k[5:]: v for k, v in trainer.evaluate().items() if "precision" in k} == {
+        **dict.fromkeys(["precision", "average-0_precision"], 1.0),
+        **dict.fromkeys(["average_precision", "average_average_precision"], 0.5),
+    }
 
 
 def test_a_search_can_ask_for_the_averages_score(tmp_path):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import types
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -19,6 +20,7 @@ from normparam._torch.wrappers import gathered, local, placed
 from normparam._undo import Undo, same_random_numbers, set_aside
 from normparam.averaging import saving, swapping
 from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
+from normparam.averaging.choosing import name_of
 from normparam.spectral.sync import after_step
 from normparam.weights.changes import checksum
 from normparam.weights.computed import computed_in
@@ -51,12 +53,10 @@ def other_model_saved(metric: str, scored: str, saved: str) -> ValueError:
     )
 
 
-def check_twins(twins: Iterable[str], metrics: Iterable[str]) -> None:
-    for name in {*twins} & {*metrics}:
-        raise ValueError(
-            f"{name} would name both a metric and the average's score of another. Rename that "
-            "metric, or pass evaluate_average=False to ModelAverageCallback."
-        )
+def twin_of(start: str, rest: str, index: int, metrics: Container[str]) -> str:
+    """An average's name for the metric `start + rest`, which none of the live `metrics` has."""
+    name = f"{start}{name_of(index)}_{rest}"
+    return f"{start}average-{index}_{rest}" if name in metrics else name
 
 
 def detour(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -72,8 +72,13 @@ def detour(owner: Any, name: str, around: Callable[..., Any]) -> None:
 def unseen(model: nn.Module, device: torch.device) -> Iterator[Undo]:
     """For an extra evaluation: it leaves no trace in the layers' attributes or in a generator."""
     with same_random_numbers([device]), Undo() as undo:
+        helpers: dict[int, Any] = {}  # such as meters and schedulers
         for layer in model.modules():
-            set_aside(undo, layer, attributes_of(layer))
+            set_aside(undo, layer, own := attributes_of(layer))
+            helpers |= {id(each): each for each in own.values() if not callable(each)}
+        for each in helpers.values():
+            if not isinstance(each, Tensor | types.ModuleType):
+                set_aside(undo, each)
         yield undo
 
 

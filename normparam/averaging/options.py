@@ -15,7 +15,7 @@ from normparam.averaging.schedules import BUILT_IN, Constant, Schedule, check_be
 from normparam.linalg.matrix import working_dtype
 from normparam.weights.naming import as_rules
 
-Beta = float | Schedule | Sequence[float | Schedule]
+Beta = float | Sequence[float | Schedule] | Schedule  # LightningCLI saves by the first that fits
 Policy = Literal["average", "copy", "keep"]
 Rule = type[nn.Module] | str | Callable[[str, Tensor], bool]
 Rules = Rule | Iterable[Rule] | None
