@@ -319,7 +319,10 @@ def _to_folder(mix: runs.Mix, options: Options, context: Context) -> None:
         )
         for place in newest.weights
     }
-    parts = [writing.Shards(blend, place) for place, blend in blends.items()]
+    parts = [
+        writing.Shards(blend, place, options.keep_container is not False)
+        for place, blend in blends.items()
+    ]
     # Configs and tokenizers must cover every token.
     sizes = [
         sum(vocabularies.size_of(b.sources[at]) for b in blends.values())

@@ -44,6 +44,8 @@ class Model(NamedTuple):
     """Replaces one of the built tensors in the file."""
     is_row: bool = False
     """Whether it is one of a ModelAverage's averages, which are plain models."""
+    labels: object = None
+    """The names of its classes, which YOLO's modules hold."""
 
 
 def units(state: State) -> dict[str, list[str]]:
@@ -194,7 +196,15 @@ class Contents:
         self._seen[id(value)] = place
         if _tables_of(value):
             own = _state_of(value, self._layers)
-            found = {"": Model(place, own, own.copy, functools.partial(_put_data, own))}
+            found = {
+                "": Model(
+                    place,
+                    own,
+                    own.copy,
+                    functools.partial(_put_data, own),
+                    labels=value.made.state.get("names"),
+                )
+            }
         elif isinstance(value, Inert):
             self._objects[place] = value
             yield from self._search(value.made.state, place, True)
@@ -205,6 +215,7 @@ class Contents:
         elif is_optimizer(value):
             return
         else:
+            in_object |= place == ("hyper_parameters",)  # Lightning's
             inner = [
                 each
                 for key, item in children(value)

@@ -151,7 +151,8 @@ def weights_of(root: Path, averages: Collection[str] = ()) -> Checkpoint:
     found = survey(root, averages)
     if not found.weights:
         fix = "Pass a checkpoint's folder, or leave out one that is still being written."
-        if names := [name for name in found.left_out if _FILE.fullmatch(name.name)]:
+        names = [name for name in found.others if not name.suffix]
+        if names := names + [name for name in found.left_out if _FILE.fullmatch(name.name)]:
             fix += f" If {root / names[-1]} is a checkpoint, pass the files themselves."
         raise files.UnreadableError(f"{root} holds no weights, such as model.safetensors. {fix}")
     return found

@@ -118,6 +118,7 @@ class Input:
             contents.models[self.name].is_row,
             contents.others(self.name, state),
         )
+        self.labels = contents.models[self.name].labels
         top = children(contents.root) if contents.models[self.name].place else []
         self.beside = [str(key) for key, _ in top if not f"{self.name}/".startswith(f"{key}/")]
         self._twins: dict[str, str] = {}

@@ -18,6 +18,7 @@ _STEP = r"steps?|(?<![a-z])(?:iter(?:ation)?s?|updates?)"
 _EPOCH = r"epochs?|(?<![a-z])ep"
 _SCORE = re.compile(
     rf"(?<![a-z])(?!(?:{_STEP}|{_EPOCH}|checkpoint|ckpt)=)[a-z]+\d*=-?{_NUMBER}(e-?\d+)?"
+    r"|-v\d+(?=\.ckpt)"  # Lightning gives a freed version number to a later file
 )
 # kohya calls a run "last", unless it is given a name.
 _ROLE = re.compile(

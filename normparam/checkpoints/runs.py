@@ -72,23 +72,24 @@ def _series(run: Path, below: list[Path]) -> Iterator[list[Path]]:
     yield own if len(own) > 1 and not is_model else []
 
 
-def _checkpoints_in(run: Path, report: Report) -> list[Path]:
+def _checkpoints_in(run: Path, by_score: bool, report: Report) -> list[Path]:
     """Those of a run's folder; none if it is itself one checkpoint."""
     if any(snapshots.METADATA in files.metadata_of(p) for p in run.glob("*.safetensors")):
         width = Argument("width", 0.08)
         raise ValueError(Message(f"{run} holds snapshots, which need a width, as in ", width, "."))
     below = sorted(p for p in run.iterdir() if p.is_dir() and not p.name.startswith("."))
     found = next(filter(None, _series(run, below)), [])
+    rest = [*folders.checkpoint_files(run), *filter(_has_weights, below)] if found else []
+    rest = [path for path in rest if path not in found]
+    if by_score:  # which needs no order. A link is its target again.
+        return [*{path.resolve(): path for path in (*rest, *found)}.values()]
     schemes = {scheme_of(path): path.name for path in _numbered(found)}
     if len(schemes) > 1:
         raise ValueError(
             f"{run} numbers its checkpoints in more than one way: {listed(schemes.values(), 3)}. "
             "List the ones to average."
         )
-    if taken := set(found):
-        rest = [path for path in folders.checkpoint_files(run) if path not in taken]
-        rest += [path for path in below if path not in taken and _has_weights(path)]
-        leave_out(report, rest, "no place in the run's order")
+    leave_out(report, rest, "no place in the run's order")
     return found
 
 
@@ -157,6 +158,10 @@ def _best(paths: Sequence[Path], wanted: Wanted, report: Report) -> dict[int, fl
         fix = f"Choose among: {names}." if names else "Put metric=value in their names."
         raise ValueError(f"None of the {len(paths)} checkpoints has a score for {metric}. {fix}")
     scores = {at: each.get(metric or "", math.nan) for at, each in enumerate(found)}
+    for at, each in enumerate(found):
+        if "step" in each and metric in each and each in found[at + 1 :]:
+            leave_out(report, [paths[at]], "another has its step and its scores")
+            del scores[at]
     # Lightning stores a NaN as an infinity.
     leave_out(report, (paths[at] for at in scores if not math.isfinite(scores[at])), f"no {metric}")
     ranked = sorted((sign * score, at) for at, score in scores.items() if math.isfinite(score))
@@ -174,7 +179,9 @@ def choose(typed: Sequence[Path], wanted: Wanted, report: Report) -> Mix:
     for path in typed:
         if not path.exists():
             raise ValueError(f"{path} does not exist. Pass a checkpoint.")
-    in_run = _checkpoints_in(typed[0], report) if len(typed) == 1 and typed[0].is_dir() else []
+    by_score = wanted.best is not None and last is None and ema is None and weights is None
+    is_run = len(typed) == 1 and typed[0].is_dir()
+    in_run = _checkpoints_in(typed[0], by_score, report) if is_run else []
     paths = in_run or list(typed)
     order = order_of(paths)
     if in_run and not order.numbered:
@@ -183,6 +190,7 @@ def choose(typed: Sequence[Path], wanted: Wanted, report: Report) -> Mix:
     for name in (name for name, value in needs.items() if value is not None):
         _require_order(paths, order, Argument(name))
     taken = list(range(len(paths))) if order.unplaced else order.placed
+    taken = [*order.unplaced, *order.placed] if by_score else taken
     if in_run:
         whole = set(_newest_whole([paths[at] for at in taken], wanted, report))
         taken = [at for at in taken if paths[at] in whole]

@@ -11,6 +11,7 @@ from typing import Any
 
 from normparam.checkpoints import files
 from normparam.checkpoints.inputs import Input
+from normparam.checkpoints.limits import children
 
 CONFIG = "config.json"
 TIE = "tie_word_embeddings"
@@ -123,10 +124,12 @@ def check_rows_agree(sources: Sequence[Input], names: Collection[str]) -> None:
             own = tuple(f"{at}: {label}" for at, label in sorted(labels.items()))
             if any(label != f"LABEL_{at}" for at, label in labels.items()):  # those say nothing
                 named.setdefault(own, source.path.parent / CONFIG)
+        elif classes := [pair for pair in children(source.labels) if isinstance(pair[1], str)]:
+            named.setdefault(tuple(map(str, classes)), source.path)
     if len(named) > 1:
         first, other, *_ = named.values()
         raise ValueError(
-            f"{other} and {first} differ in id2label, so the mean would mix classes. Put the "
-            "heads' rows in one order, and give them the same names."
+            f"{other} and {first} differ in id2label or names, so the mean would mix classes. "
+            "Put the heads' rows in one order, and give them the same names."
         )
     _check_tokens(sources, max(rows, default=0))

@@ -190,6 +190,13 @@ def test_pickled_modules_open_as_they_did_and_none_of_their_code_runs():
     )
 
 
+def test_detectors_with_other_orders_of_classes():
+    for file, names in {"a.pt": "xy", "b.pt": "yx"}.items():
+        (model := nn.Linear(2, 2)).names = dict(enumerate(names))
+        torch.save({"model": model}, file)
+    assert "would mix classes" in refused("average", "a.pt", "b.pt", "-o", "out.pt")
+
+
 def nest(depth, width):
     return nn.Sequential(*[nest(depth - 1, width)] * width) if depth else nn.Linear(1, 1)
 

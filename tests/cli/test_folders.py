@@ -205,6 +205,16 @@ def test_a_tied_head_and_appended_tokens(order, tied, words):
     assert len(AutoTokenizer.from_pretrained("out")) == words
 
 
+def test_a_child_called_module_keeps_its_name():
+    for value, folder in enumerate("ab"):
+        Path(folder).mkdir()
+        state = {"block.module.weight": torch.full((2,), float(value))}
+        safetensors.torch.save_file(state, f"{folder}/model.safetensors")
+    run("average", "a", "b", "-o", "out")
+    found = safetensors.torch.load_file("out/model.safetensors")
+    assert_same(found, {"block.module.weight": torch.full((2,), 0.5)})
+
+
 def test_two_models_that_appended_other_tokens_are_refused():
     for folder in "ab":
         llama(folder, 0, 21)

@@ -74,6 +74,7 @@ def test_the_last_three_of_twelve(name):
         (["step_1.pt", "best.pt", "step_2.pt"], "best.pt cannot be placed"),
         (["1.pt", "2.pt", "best_1.pt"], "best_1.pt cannot be placed"),
         (["loss=0.5.pt", "loss=0.25.pt"], "no whole number"),
+        (["model-v1.ckpt", "model-v2.ckpt"], "no whole number"),
         (["a/step_5.pt", "b/step_5.pt"], "do not put"),
         (["epoch=1-step=9.pt", "epoch=2-step=3.pt"], "do not put"),
         (["checkpoint3.pt", "checkpoint_3_30.pt", "checkpoint4.pt"], "do not put"),
@@ -213,6 +214,16 @@ def test_the_best_of_a_run(write):
 def test_scores_in_names(name, metric):
     paths = [save(name.format(text), at) for at, text in enumerate(["-0.5", "1e-05", "2", "0.25"])]
     assert average(paths, "out.pt", best=3, lowest=metric).scores == [-0.5, 1e-5, 0.25]
+
+
+def test_the_best_need_no_order_and_a_copy_counts_once():
+    for name, value in {"best-epoch=1-loss=0.1": 1, "loss=0.2": 2, "epoch=3-loss=0.3": 3}.items():
+        save(f"run/{name}.ckpt", value)
+    save("run/epoch=4.ckpt", 4)
+    Path("run/last.ckpt").symlink_to("loss=0.2.ckpt")
+    save("run/step=1-loss=0.0.ckpt", 6), save("run/best-step=1-loss=0.0.ckpt", 6)
+    assert sorted(average("run", "out.pt", best=3, lowest="loss").scores) == [0, 0.1, 0.2]
+    assert mean_in() == pytest.approx(3)
 
 
 def test_the_working_folder_is_not_replaced(monkeypatch):

@@ -37,7 +37,7 @@ SMALL = {
     r".*(intermediate_size|ffn_dim|d_ff|n_inner|ffn_hidden_size|mlp_dim)": 48,
     r"(.*_)?(n_heads?|num_heads|attention_heads|key_value_heads)": 2,
     r"(attention_)?head_dim|d_kv": 16,
-    r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth": 2,
+    r"(n|num)_(?!feat)(\w+_)?layers?|(en|de)coder_layers|depth": 2,
     r"(n|num)_(local_|routed_)?experts": 8,
     r"(cross|joint)_attention_dim|caption_channels|pooled_projection_dim|text_(embed_)?dim": 32,
 }
