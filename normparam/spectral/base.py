@@ -198,7 +198,7 @@ class Parametrization(OwnMember):
     def _deliver(self, settings: Tensor) -> None:
         own = buffers_of(self)
         inbox = own[native.SETTINGS_KEY]
-        device = settings.device if inbox.is_meta else inbox.device
+        device = settings.device if inbox.is_meta or settings.is_meta else inbox.device
         own[native.SETTINGS_KEY] = settings.to(device, torch.float32, copy=True)
 
     def finish_load(self, trust: bool = True) -> bool | None:
