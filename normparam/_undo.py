@@ -32,6 +32,12 @@ class Undo:
         """Keep the changes."""
         self._steps.clear()
 
+    def handed_on(self) -> Undo:
+        """Another that has taken over the steps."""
+        other = Undo()
+        other._steps, self._steps = self._steps, []
+        return other
+
     def __enter__(self) -> Undo:
         return self
 

@@ -13,7 +13,7 @@ from normparam.linalg.matrix import check_weight, sides
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
 from normparam.spectral.external_state import jobs_outside
-from normparam.spectral.sync.registry import note_advanced
+from normparam.spectral.sync.registry import registry
 
 __all__ = ["advance_buffers", "init_state", "normalize", "power_step"]
 
@@ -91,7 +91,8 @@ def advance_buffers(
     jobs = jobs_outside(model, {**params, **buffers})
     if not torch.compiler.is_compiling():  # its guards would read a weak dictionary
         for path in jobs:
-            note_advanced(model.get_submodule(path))
+            if record := registry.records.get(model.get_submodule(path)):
+                record.is_called = True
     keys = [f"{path}.{field}" for path in jobs for field in State._fields]
     # Cloned, because a group's results are views of one tensor.
     fresh = [tensor.clone() for state in next_states([*jobs.values()], "other") for tensor in state]

@@ -39,6 +39,7 @@ def scratch(tmp_path, monkeypatch):
 def alone(monkeypatch):
     """Forget earlier tests' models. Steps look in on those that live, and counts see that."""
     monkeypatch.setattr(registry, "records", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(registry, "has_unseen_uses", False)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 from kinds import KINDS, WRAPS, build, fit, images, plain
-from oracles import assert_same, snapshot
+from oracles import assert_same, normed, snapshot
 from torch import nn
 
 import normparam
@@ -77,6 +77,8 @@ def writing(model):
 def converting(model):
     state = snapshot(model)
     other = build("power").to(next(model.parameters()).dtype)
+    for layer in (other[0], other[3]):
+        normed(normparam.remove_spectral_norm(layer), target="current")
     other.load_state_dict(checkpoints.fold_state_dict(state, model))
     theirs = checkpoints.to_torch_layout(other.state_dict())
     other.load_state_dict(theirs)

@@ -45,7 +45,7 @@ def python(*arguments, **options):
         if blocks(page, "python") and page != RECIPES
     ],
 )
-@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*saved with a norm estimate")
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 def test_a_pages_code_and_commands(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(page, "python"))

@@ -62,16 +62,17 @@ def test_the_snapshots_and_folding_without_the_model(folder):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_stale_state_applies_the_weights_that_it_did(folder, assign):
+def test_stale_state_opens_whole_and_then_catches_up(folder, assign):
     unpickled, weights = torch.load(folder / "stale.pt", weights_only=False)
     state, loaded = load_file(folder / "stale.safetensors"), stored.stale_layers()
     loaded.load_state_dict(state, assign=assign)
-    for model in (unpickled, loaded, copy.deepcopy(unpickled)):
+    for model in (copy.deepcopy(unpickled), unpickled, loaded):
+        fresh = [layer.weight for layer in model]
+        for layer in model:
+            link(layer, index=-1).auto_advance = False
         torch.testing.assert_close([layer.weight for layer in model], weights)
-    for each in (state, loaded.state_dict()):
-        torch.testing.assert_close(
-            [fold_state_dict(each)[f"{n}.weight"] for n in range(3)], weights
-        )
+    folded = [fold_state_dict(state)[f"{n}.weight"] for n in range(3)]
+    torch.testing.assert_close(folded, fresh, atol=1e-3, rtol=0)
 
 
 def test_stored_fingerprints_still_match_their_weights(folder):

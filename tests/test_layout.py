@@ -136,7 +136,7 @@ def test_only_a_norm_writes_its_state():
     write = rf"\b(self|norm|member|each|own){field}( [-+*/|&]?= |(\.data)?\.[a-z_]+_\()"
     assert files_with(write) == {"spectral.base", "spectral.norm"}
     # That of `external_state` belongs to the caller, and a monitor's is its own.
-    steppers = {"spectral.norm", "spectral.external_state", "spectral.monitor"}
+    steppers = {"spectral.norm", "spectral.api", "spectral.external_state", "spectral.monitor"}
     assert files_with(r"(?<!def )step_in_place\(") == steppers
 
 

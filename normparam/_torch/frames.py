@@ -65,6 +65,42 @@ def is_in_forward() -> bool:
     return any(frame.f_code is _CALL for frame in _frames())
 
 
+def running_modules() -> list[nn.Module]:
+    """The modules that are being called, outermost first."""
+    return [frame.f_locals["self"] for frame in _frames() if frame.f_code is _CALL][::-1]
+
+
+def outermost_call() -> object:
+    """A token that is the same for as long as the outermost call of a module lasts."""
+    calls = [frame for frame in _frames() if frame.f_code is _CALL]
+    return calls[-1].f_locals.setdefault(_ASKED, object()) if calls else object()
+
+
+def is_initialising() -> bool:
+    """Whether a function of `nn.init` is running. Some end in a copy."""
+    return any(frame.f_globals is vars(nn.init) for frame in _frames())
+
+
+def is_merging_adapter() -> bool:
+    """Whether peft is adding an adapter to a weight, or taking it out."""
+    modules = {str(frame.f_globals.get("__name__")) for frame in _frames()}
+    return any(any(_calls(m, "merge", "unmerge")) for m in modules if m.startswith("peft."))
+
+
+def is_parallelizing() -> bool:
+    """Whether torch is splitting a module for tensor parallelism."""
+    return any(_calls("torch.distributed.tensor.parallel.api", "parallelize_module"))
+
+
+def export_call_once() -> tuple[nn.Module, dict[str, Any] | None] | None:
+    """The model that `torch.export` is tracing, and the first time also its real tensors."""
+    for frame in _calls("torch.export._trace", "_export_for_training", "_export"):
+        if "original_state_dict" in (own := frame.f_locals):
+            is_first, own[_ASKED] = _ASKED not in own, True
+            return own["mod"], own["original_state_dict"] if is_first else None
+    return None
+
+
 def modules_that_raised(error: BaseException) -> list[Any]:
     """The modules that were being called when `error` was raised, innermost first."""
     found = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is _CALL]

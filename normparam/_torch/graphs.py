@@ -11,24 +11,25 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 
 def trace(
-    model: nn.Module, example: Tensor
-) -> tuple[fx.Graph, dict[fx.Node, Any], fx.Node, list[Any]]:
-    """The graph, the values of its placeholders, the one that is the input, and its outputs."""
+    model: nn.Module, examples: list[Tensor]
+) -> tuple[fx.Graph, dict[fx.Node, Any], list[fx.Node], list[Any]]:
+    """The graph, the values of its placeholders, those that are inputs, and its outputs."""
     with warnings.catch_warnings():
         # torch trips its own deprecation when it copies the program; the caller can do nothing.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        program = torch.export.export(model, (example,), strict=False).run_decompositions({})
+        program = torch.export.export(model, tuple(examples), strict=False).run_decompositions({})
     stored = {**program.state_dict, **program.constants}
     graph, signature = program.graph, program.graph_signature
-    values: dict[fx.Node, Any] = {}
+    values, sources = dict[fx.Node, Any](), list[fx.Node]()
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind is InputKind.USER_INPUT:
-            values[node], source = example, node
+            values[node] = examples[len(sources)]
+            sources.append(node)
         else:
             values[node] = stored[str(spec.target)]
     results: Any = graph.output_node().args[0]
     pairs = zip(results, signature.output_specs, strict=True)
-    return graph, values, source, [n for n, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
+    return graph, values, sources, [n for n, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 
 def operation_name(node: fx.Node) -> str:

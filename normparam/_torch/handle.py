@@ -50,9 +50,6 @@ class Listener(Protocol):
     def on_escape(self) -> None:
         """The memory has been given to code whose writes cannot be seen."""
 
-    def on_result(self, source: Handle, result: Tensor) -> None:
-        """One operation has computed `result`, in other memory, from the values of `source`."""
-
     def on_write(self, write: Write) -> Any:
         """Carry the write out, and return its result."""
 
@@ -157,25 +154,12 @@ def _read(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             result = func(*args, **kwargs)
         for value in result if isinstance(result, tuple | list) else (result,):
             if type(value) is Tensor and torch._C._has_storage(value):
-                _relate(value, _sources(name, args, kwargs))
+                storage = value.untyped_storage()
+                for source in _handles((*args, *kwargs.values())):
+                    if source.listener.memory.untyped_storage() is storage:
+                        listened(value, source.listener)
+                        break
         return result
-
-
-def _sources(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Handle]:
-    """The handles whose values an operation reads. Some take only a shape or a dtype from one."""
-    if name.startswith("new") or name.endswith("_like"):
-        return []
-    return _handles(args[:1] if name == "to" or name.endswith("_as") else (*args, *kwargs.values()))
-
-
-def _relate(result: Tensor, sources: list[Handle]) -> None:
-    storage = result.untyped_storage()
-    for source in sources:
-        if source.listener.memory.untyped_storage() is storage:
-            listened(result, source.listener)
-            return
-    for source in sources:
-        source.listener.on_result(source, result)
 
 
 @uncompiled

@@ -166,7 +166,7 @@ RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers ha
 
 
 class Notified(nn.Module):
-    """A module that is told of casts, loads and saves."""
+    """A module that is told of casts, loads, saves and replicas."""
 
     def _before_cast(self) -> None:
         """Called before `.to()` or its kin."""
@@ -179,6 +179,13 @@ class Notified(nn.Module):
 
     def _on_save(self, state: dict[str, Any], prefix: str) -> None:
         """Called after the module's own tensors have been added to `state`."""
+
+    def _on_replicate(self) -> None:
+        """Called when DataParallel copies it."""
+
+    def _replicate_for_data_parallel(self) -> Any:
+        self._on_replicate()
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._before_cast()

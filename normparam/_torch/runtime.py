@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import torch
@@ -18,6 +19,7 @@ from normparam._torch.wrappers import is_sharded
 from normparam._undo import Undo
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 PLAIN = (Tensor, nn.Parameter)
 _transforming = torch._C._are_functorch_transforms_active
@@ -25,7 +27,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 # torch 2.9's compiler takes the public `is_exporting()` to be always true. 2.16 has no flag.
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
-_batched = torch._C._functorch.is_legacy_batchedtensor
+_functorch = torch._C._functorch
+_batched = _functorch.is_legacy_batchedtensor
 
 foreach_copy_ = torch._foreach_copy_
 map_leaves = tree_map
@@ -100,6 +103,36 @@ def is_known_smaller(size: int, other: int) -> bool:
 def uncompiled(function: F) -> F:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(F, functools.wraps(function)(_disable_dynamo(function)))
+
+
+def never_traced(function: F) -> F:
+    """Have the compiler pass over a hook and all that it calls, at no cost when it is called."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def unobserved(function: Callable[[], T]) -> T:
+    """Run it on ordinary tensors, out of sight of any tracer or transform. Those are per thread."""
+    if not is_observed():
+        return function()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a transform of `torch.func` stands between us and its values."""
+    return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def unwrapped_values(tensor: Tensor) -> tuple[Tensor, bool]:
+    """What lies under such wrappers, and whether one of them is `vmap`'s."""
+    is_mapped = False
+    while is_wrapped(tensor):
+        is_mapped |= _functorch.is_batchedtensor(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, is_mapped
 
 
 def compiled_from(function: object) -> Any:

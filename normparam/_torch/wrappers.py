@@ -60,6 +60,11 @@ def is_under_fsdp1(layer: nn.Module) -> bool:
     return is_marked or vars(layer).get("_fsdp_use_orig_params") is False
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether FSDP swaps this module's parameters in and out."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
 def is_fsdp(module: nn.Module) -> bool:
     return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
 

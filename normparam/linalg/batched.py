@@ -1,12 +1,13 @@
 """The one advance: a pure step on many weights at once, which never waits for the device.
 
-All but the products with the weights is done once for a whole group.
+All but the products with the weights is done once for a whole group. `caught_up` repeats it.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -20,18 +21,22 @@ from normparam.linalg.matrix import (
     as_matrix,
     no_autocast,
     probes,
+    read_all,
     working_dtype,
 )
 from normparam.linalg.power import is_small, iterate, noise_levels, solve
 from normparam.linalg.products import Separate, Stacked, cropped, padded
 from normparam.linalg.spec import NormSpec
-from normparam.linalg.state import Cause, State, next_fingerprint, relative_gap
+from normparam.linalg.state import JUMP, STILL, Cause, State, next_fingerprint, relative_gap
 
 T = TypeVar("T")
 # A group ends before it holds more entries than these: in padded blocks, and in copies of weights.
 _PADDED, _COPIED = 2**22, 2**26
 # So many weights of one shape, of up to so many entries each, are stacked as a group of their own.
 _MANY, _STACKED = 8, 2**15
+# After a jump, rounds of so many iterations are taken until one gains under this share.
+_ROUND, _SETTLED, _MOST_ROUNDS = 4, 5e-4, 12
+_CAST = 1e-2  # a move up to this may be a cast to 16 bits, which must not end a held estimate
 
 
 class Job(NamedTuple):
@@ -175,21 +180,25 @@ def _by_job(parts: list[T], jobs: Sequence[Job]) -> list[list[T]]:
     return [[next(rest) for _ in range(job.spec.chunks)] for job in jobs]
 
 
-def step_in_place(jobs: Sequence[Job], cause: Cause) -> None:
-    """Put each job's next state into the tensors of its present one."""
+def store(olds: Sequence[State], news: Iterable[State]) -> None:
+    """Put each new state into the tensors of the old one."""
     # One dtype and device to a call, or CUDA copies tensor by tensor.
     copies: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-    for job, state in zip(jobs, next_states(jobs, cause), strict=True):
-        vectors = job.state.vectors
-        buffers, values = copies.setdefault((vectors.device, vectors.dtype), ([], []))
+    for old, new in zip(olds, news, strict=True):
+        buffers, values = copies.setdefault((old.vectors.device, old.vectors.dtype), ([], []))
         # Through `.data`: a graph that saved a buffer must not be invalidated by a masked no-op.
-        buffers += [buffer.data for buffer in job.state]
-        values += state
+        buffers += old if torch.compiler.is_dynamo_compiling() else [each.data for each in old]
+        values += new
     for buffers, values in copies.values():
         foreach_copy_(buffers, values)
 
 
-def gaps(jobs: Sequence[Job]) -> list[Tensor]:
+def step_in_place(jobs: Sequence[Job], cause: Cause) -> None:
+    """Put each job's next state into the tensors of its present one."""
+    store([job.state for job in jobs], next_states(jobs, cause))
+
+
+def gaps(jobs: Sequence[Job], owed: bool = True) -> list[Tensor]:
     """The `relative_gap` of each weight, which must not be empty: a tensor of shape (1,) each."""
     found: dict[int, Tensor] = {}
     parts = [part for job in jobs for part in job.split()]
@@ -201,6 +210,53 @@ def gaps(jobs: Sequence[Job]) -> list[Tensor]:
                 _fixed(len(vectors), sizes, vectors.dtype, vectors.device)[1]
             )
         old_marks = torch.stack([job.state.fingerprint for job in own])
-        found.update(zip(group, relative_gap(old_marks, marks).unbind(), strict=True))
+        found.update(zip(group, relative_gap(old_marks, marks, owed).unbind(), strict=True))
     each = _by_job([found[index] for index in range(len(parts))], jobs)
     return [own[0] if len(own) == 1 else torch.stack(own).nan_to_num().amax(0) for own in each]
+
+
+def _estimate(job: Job) -> Tensor:
+    sigma = job.spec.sigma(job.weight, _beside_weight(job).state.vectors, job.moderate)
+    return sigma.size * sigma.unit
+
+
+def _settled(jobs: dict[T, Job]) -> dict[T, State]:
+    done, before = dict[T, State](), {key: _estimate(job) for key, job in jobs.items()}
+    for _ in range(_MOST_ROUNDS):
+        if not jobs:
+            break
+        # No weight has a fingerprint of NaN, so every finite one counts as moved.
+        starts = [
+            job.state._replace(fingerprint=job.state.fingerprint * math.nan)
+            for job in jobs.values()
+        ]
+        own = [
+            j._replace(state=s, iterations=_ROUND)
+            for j, s in zip(jobs.values(), starts, strict=True)
+        ]
+        done.update(zip(jobs, next_states(own, "written"), strict=True))
+        jobs = {key: job._replace(state=done[key]) for key, job in jobs.items()}
+        now = {key: _estimate(job) for key, job in jobs.items()}
+        gains = read_all([(now[key] / before[key]).amax(0, True) for key in jobs])
+        jobs = {
+            key: jobs[key] for key, gain in zip(jobs, gains, strict=True) if gain > 1 + _SETTLED
+        }
+        before = now
+    return done
+
+
+@torch.no_grad()
+def caught_up(jobs: dict[T, Job], least: float = STILL, owed: bool = True) -> dict[T, State]:
+    """New state for each weight that has moved by over the share `least`. Waits for the device.
+
+    A small move takes one step, and a jump as many as it needs.
+    """
+    corrections = [job.state.correction for job in jobs.values()]
+    numbers = iter(read_all([*gaps([*jobs.values()], owed), *corrections]))
+    moves = {key: next(numbers) for key in jobs}
+    near, far = dict[T, Job](), dict[T, Job]()
+    for key, job in jobs.items():
+        is_held = any([next(numbers) != 1 for _ in range(job.spec.chunks)])  # noqa: C419
+        if moves[key] > max(least, _CAST * is_held):
+            (far if moves[key] > JUMP["other"] else near)[key] = job
+    return dict(zip(near, next_states([*near.values()], "written"), strict=True)) | _settled(far)

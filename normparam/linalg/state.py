@@ -89,12 +89,12 @@ def _gap(old: Tensor, new: Tensor, fields: int = FINGERPRINT_SIZE) -> tuple[Tens
     return gap, gap / size
 
 
-def relative_gap(old: Tensor, new: Tensor) -> Tensor:
+def relative_gap(old: Tensor, new: Tensor, owed: bool = True) -> Tensor:
     """By what share of the weight of fingerprint `new` it differs from the one that gave `old`.
 
-    It is 0 or NaN if that weight is not finite.
+    It is 0 or NaN if that weight is not finite. Steps that are still `owed` count as a difference.
     """
-    return _gap(old, new)[1]
+    return _gap(old, new, FINGERPRINT_SIZE - (not owed))[1]
 
 
 @constants

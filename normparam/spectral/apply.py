@@ -47,7 +47,7 @@ def apply_spectral_norm(
     """Normalize the weights of many layers, and return their names. On an error, none is changed.
 
     By default these are the weights of Linear, Conv, ConvTranspose, Embedding, RNN, RNN cell and
-    attention layers. Any other layer's matrix `weight` is taken when `include` names the layer.
+    attention layers, and any other layer's matrix `weight`, such as that of GPT-2's Conv1D.
     Each chosen user of a tied weight gets its own norm over the one shared raw parameter; a user
     that is not chosen goes on applying the raw one.
 

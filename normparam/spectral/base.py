@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral
 from normparam._torch.wrappers import is_flattened, is_sharded, is_unloaded_extra_state
+from normparam._undo import Undo
 from normparam.linalg.matrix import check_weight
 from normparam.linalg.spec import NormSpec
 from normparam.weights import native
@@ -24,6 +26,20 @@ from normparam.weights.members import OwnMember, evaluate
 Checks = dict[str, Callable[[str, Any], Any]]
 """For each setting, a function that returns its value in plain form, or raises."""
 Stage = Literal["unbound", "empty", "ready", "due"]
+NOTHING = contextlib.nullcontext()
+NO_TENSOR_PARALLELISM = (
+    "Spectral norm does not work under tensor parallelism: leave this layer out."
+)
+
+
+HANDOVER_KEY = "handover"
+
+
+class Handover(NamedTuple):
+    """Passed to a norm in place of its own keys: its weight has come from another layout."""
+
+    sigma: float | None
+    """What that layout divided the norm's input by; None if it was not normalized."""
 
 
 class Follower(Protocol):
@@ -53,11 +69,19 @@ class Follower(Protocol):
     def raw_written(self, plist: ParametrizationList) -> None:
         """The list's raw tensors may have been overwritten."""
 
-    def used(self, plist: ParametrizationList) -> None:
-        """The layer's forward applies the list's weight."""
+    def used(self, plist: ParametrizationList) -> contextlib.AbstractContextManager[object]:
+        """Inside the block, the layer's forward computes the list's weight."""
 
-    def handed_out(self, layer: nn.Module, name: str, value: Tensor) -> Tensor:
-        """Someone reads `layer.<name>`. Returns what they get for `value`."""
+    def lend(self, member: Parametrization, undo: Undo, always: bool) -> None:
+        """As `OwnMember.lend_fresh_state`."""
+
+    def runs_unseen(self) -> None:
+        """Some norm is being compiled, exported or replicated, and will not report its uses."""
+
+    def handed_out(
+        self, layer: nn.Module, name: str, read: Callable[[ParametrizationList], Tensor]
+    ) -> Tensor:
+        """Someone asks for `layer.<name>`, which `read` computes. Returns what they get."""
 
     def is_own_value(self, plist: ParametrizationList, value: Tensor) -> bool:
         """Whether `value` was handed out for this list, and assigning it would change nothing."""
@@ -166,12 +190,22 @@ class Parametrization(OwnMember):
         place = self.place()
         return None if place is None or is_flattened(place[0]) else evaluate(*place)
 
+    def lend_fresh_state(self, undo: Undo, always: bool) -> None:
+        self.follower.lend(self, undo, always)
+
+    def _on_replicate(self) -> None:
+        self.follower.runs_unseen()
+
     def restart(self) -> None:
         """The weight has been initialised anew: become as if just registered."""
 
     def keeps_norm(self) -> bool:
         """Whether the target was taken from the weight, and the two have not parted since."""
         return False
+
+    def takes_any_edit(self) -> bool:
+        """Whether it can apply any weight exactly, after `right_inverse` and `restart`."""
+        return True
 
     def _check_assignment(self, value: Tensor) -> None:
         """Raise unless `value` can replace the weight. torch would take any shape or device."""
@@ -255,7 +289,8 @@ class Parametrization(OwnMember):
             and isinstance(own, float)
             and math.isclose(saved, own, rel_tol=2**-7)
         )
-        if not gains and saved != own:
+        is_rounded = self.get_extra_state().to(settings)[2:].equal(settings[2:])
+        if not (gains or is_rounded) and saved != own:
             raise ValueError(
                 f"{name.removesuffix('.' + native.SETTINGS_KEY)} was saved as {saved} but is {own} "
                 "here, so outputs would differ. Build the model as it was saved, or load "
@@ -281,6 +316,10 @@ class Parametrization(OwnMember):
         if key in load.state and self.bound:
             self._deliver(self.get_extra_state())
         return version
+
+    def refusal(self, name: str, weight: Tensor, handover: Handover) -> str | None:
+        """Why it could not keep the outputs of another layout's `weight`, if it could not."""
+        return None
 
     def _on_load(self, load: Load) -> None:
         self._load_own(load)
@@ -340,6 +379,9 @@ def _tensor_to_parametrize(layer: nn.Module, name: str, label: str) -> Tensor:
     if is_lazy(weight):
         raise ValueError(f"{label} is not initialised yet. Run one forward pass first.")
     if is_sharded(weight):
-        raise ValueError(f"{label} is already sharded. Parametrize before calling fully_shard.")
+        raise ValueError(
+            f"{label} is already sharded. Parametrize it before calling fully_shard. "
+            f"{NO_TENSOR_PARALLELISM}"
+        )
     check_weight(weight, 0, label)
     return weight.detach()

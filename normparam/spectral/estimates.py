@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.lists import lists_of, members_of
+from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.runtime import uncompiled
 from normparam._torch.wrappers import is_sharded
 from normparam.linalg.estimate import power_sigmas, scale_factor
@@ -16,8 +18,6 @@ from normparam.linalg.matrix import no_autocast, working_dtype
 from normparam.spectral.norm import Norm
 from normparam.weights.naming import join, layers_of
 
-STALE = 1.05
-"""State is called stale when the layer's norm is this many times its target."""
 _FEW = 2  # up to so many norms, a factor each takes fewer kernels than a batch
 
 
@@ -58,14 +58,59 @@ def factors_of(norms: dict[int, Norm], weights: list[Tensor]) -> dict[int, Tenso
     return factors
 
 
+Weights = list[tuple[str, Norm, Tensor]]
+"""Norms, each with its weight's dotted name and its detached input."""
+
+
+def _lists(model: nn.Module) -> Iterator[tuple[str, ParametrizationList, int, Norm]]:
+    for path, layer in layers_of(model):
+        for name, plist in lists_of(layer).items():
+            for at, member in enumerate(members_of(plist)):
+                if isinstance(member, Norm):
+                    yield join(path, name), plist, at, member
+
+
+def traceable_weights(model: nn.Module) -> Weights | None:
+    """The model's norms, if it is being compiled and they can all take part in the graph."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    found = []
+    for path, plist, at, norm in _lists(model):
+        if norm.stage != "ready" or is_sharded((values := originals_of(plist))[-1]):
+            return None
+        for member in members_of(plist)[:at]:
+            values = [member(*values)]
+        found.append((path, norm, values[0].detach()))
+    return found
+
+
 @uncompiled
+def _weights(model: nn.Module) -> Weights:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    found = []
+    for path, _, _, norm in _lists(model):
+        if norm.stage == "empty":
+            norm.finish_load()
+        if (weight := norm.current_input()) is None:
+            raise ValueError(f"FSDP1 holds {path}, so its norm cannot be read. Use FSDP2.")
+        found.append((path, norm, weight))
+    if not found:
+        warnings.warn(
+            "The model has none of normparam's spectral norms, so norms() is empty. To follow any "
+            "model's norms, use normparam.NormMonitor(model).",
+            stacklevel=2,
+        )
+    return found
+
+
 @torch.no_grad()
 def norms(model: nn.Module) -> dict[str, Tensor]:
     """Each normalized weight's norm before it is normalized, as its layer now estimates it.
 
-    The values are scalars on the weights' devices, or one for each of a weight's `chunks`. The
-    power method's cost one product each, and never wait for the device. A certified layer keeps no
-    estimate, so its bound is computed. With sharded weights, call it on all ranks.
+    The values are detached scalars on the weights' devices, or one for each of a weight's `chunks`.
+    The power method's cost one product each, and never wait for the device. A certified layer keeps
+    no estimate, so its bound is computed. With sharded weights, call it on all ranks.
 
     >>> from normparam import spectral_norm
     >>> layer = nn.Linear(2, 2)
@@ -73,27 +118,9 @@ def norms(model: nn.Module) -> dict[str, Tensor]:
     >>> norms(nn.Sequential(spectral_norm(layer)))
     {'0.weight': tensor(6.)}
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
-    members = {
-        join(path, name): member
-        for path, layer in layers_of(model)
-        for name, plist in lists_of(layer).items()
-        for member in members_of(plist)
-        if isinstance(member, Norm)
-    }
-    if not members:
-        warnings.warn(
-            "The model has none of normparam's spectral norms, so norms() is empty. To follow any "
-            "model's norms, use normparam.NormMonitor(model).",
-            stacklevel=2,
-        )
+    weights = traceable_weights(model) or _weights(model)
     found, groups = {}, collections.defaultdict(list)
-    for path, norm in members.items():
-        if norm.stage == "empty":
-            norm.finish_load()
-        if (weight := norm.current_input()) is None:
-            raise ValueError(f"FSDP1 holds {path}, so its norm cannot be read. Use FSDP2.")
+    for path, norm, weight in weights:
         if _is_usual(norm, weight):
             groups[weight.dtype, weight.device].append((path, weight, norm.spec.dim, norm.vectors))
         else:
@@ -103,4 +130,4 @@ def norms(model: nn.Module) -> dict[str, Tensor]:
         paths, *arguments = zip(*group, strict=True)
         with no_autocast(device):
             found.update(zip(paths, power_sigmas(*arguments).size.unbind(), strict=True))
-    return {path: found[path] for path in members}
+    return {path: found[path] for path, _, _ in weights}

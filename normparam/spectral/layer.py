@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch import layer_class, rnn
+from normparam._torch.frames import is_parallelizing
 from normparam._torch.handle import plain
 from normparam._torch.lists import (
     cached,
@@ -32,8 +34,9 @@ from normparam._torch.modules import (
     load_override,
 )
 from normparam._torch.runtime import PLAIN, is_optimizing
+from normparam._torch.wrappers import is_sharded
 from normparam.spectral import geometry
-from normparam.spectral.base import Parametrization, ours_in
+from normparam.spectral.base import NO_TENSOR_PARALLELISM, Parametrization, ours_in
 from normparam.spectral.forward import scales_input
 from normparam.spectral.loading import load_layer
 from normparam.spectral.norm import Norm
@@ -48,6 +51,10 @@ def _evaluate(plist: ParametrizationList) -> Tensor:
     return value
 
 
+def _read(plist: ParametrizationList) -> Tensor:
+    return cached(plist, _evaluate) if caching() else _evaluate(plist)
+
+
 def _applied(layer: Any, name: str) -> Tensor:
     """The tensor `name` for one of our own forwards, which never write to it."""
     if torch.compiler.is_dynamo_compiling():
@@ -55,8 +62,8 @@ def _applied(layer: Any, name: str) -> Tensor:
         return value
     if (plist := lists_of(layer).get(name)) is None:
         return getattr(layer, name)  # type: ignore[no-any-return]
-    Parametrization.follower.used(plist)
-    return cached(plist, _evaluate) if caching() else _evaluate(plist)
+    with Parametrization.follower.used(plist):
+        return _read(plist)
 
 
 def _tensor_property(name: str) -> property:
@@ -64,9 +71,7 @@ def _tensor_property(name: str) -> property:
         if torch.compiler.is_dynamo_compiling():
             value: Tensor = self.parametrizations[name]()
             return value
-        plist = lists_of(self)[name]
-        value = cached(plist, _evaluate) if caching() else _evaluate(plist)
-        return Parametrization.follower.handed_out(self, name, value)
+        return Parametrization.follower.handed_out(self, name, _read)
 
     def write(self: Any, value: Tensor) -> None:
         plist, follower = lists_of(self)[name], Parametrization.follower
@@ -89,22 +94,30 @@ def _scaling_norm(layer: nn.Module, input: Tensor) -> tuple[Norm, Tensor] | None
         return None
     if not scales_input(norm.spec, input, raw := original_of(plist), compiling):
         return None
-    if not compiling:
-        norm.follower.used(plist)
     return norm, raw
+
+
+def _using(layer: nn.Module) -> contextlib.AbstractContextManager[object]:
+    if torch.compiler.is_compiling():
+        return contextlib.nullcontext()
+    return Parametrization.follower.used(lists_of(layer)["weight"])
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
     found, bias = _scaling_norm(self, input), attribute_of(self, "bias")
     usual = bias is None or (type(bias) in PLAIN and bias.dtype is input.dtype)
-    if found and usual and (output := found[0].linear(input, found[1], bias)) is not None:
-        return output
+    if found and usual:
+        with _using(self):
+            if (output := found[0].linear(input, found[1], bias)) is not None:
+                return output
     return nn.functional.linear(input, _applied(self, "weight"), bias)
 
 
 def _conv_forward(self: Any, input: Tensor) -> Tensor:
-    if (found := _scaling_norm(self, input)) and (operands := found[0].operands(found[1])):
-        return convolve(self, input * operands[1], operands[0])
+    if found := _scaling_norm(self, input):
+        with _using(self):
+            if operands := found[0].operands(found[1]):
+                return convolve(self, input * operands[1], operands[0])
     geometry.check_call(self, input, None)
     return convolve(self, input, _applied(self, "weight"))
 
@@ -152,6 +165,8 @@ def _refollow(layer: nn.Module) -> None:
 
 def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
     def register_parameter(self: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        if is_sharded(param) and is_parallelizing():
+            raise ValueError(f"This {base.__name__} is normalized. {NO_TENSOR_PARALLELISM}")
         # `layer.weight = other.weight` arrives here, and means: tie the two.
         plist = lists_of(self).get(name)
         if plist is None or param is None or not isinstance(members_of(plist)[0], Parametrization):

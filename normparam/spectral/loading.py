@@ -2,47 +2,49 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.lists import lists_of, members_of
+from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, children_of
+from normparam._torch.wrappers import whole
 from normparam.linalg.spec import NormSpec
-from normparam.spectral.base import Parametrization, ours_in
+from normparam.spectral.base import HANDOVER_KEY, Handover, Parametrization, ours_in
 from normparam.weights import layouts, native
 from normparam.weights.layouts import read
 from normparam.weights.reading import Reading, gains
 
-HANDOVER_KEY = "handover"
-
-
-class Handover(NamedTuple):
-    """Passed to a member in place of its own keys: its weight has come from another layout."""
-
-    sigma: float | None
-    """What that layout divided the member's input by; None if it was not normalized."""
-    target: float = 1.0
-    """The target under which the list would give that layout's norm of 1."""
-
 
 def _rewrite(load: Load, name: str, plist: ParametrizationList, reading: Reading) -> None:
-    """Put the keys that make `plist` apply the weight of `reading` into the state dict."""
-    members = ours_in(plist)
+    """Put the keys that make `plist` apply the weight of `reading` into the state dict.
+
+    If it cannot, the list's own are put there, and the load will raise.
+    """
+    members, prefix = ours_in(plist), f"{load.prefix}parametrizations.{name}."
     actions = [member.stored_action() for member in members]
     norm = next((at for at, action in enumerate(actions) if isinstance(action, NormSpec)), None)
     raw = reading.applied() if norm is None else reading.raw
     after = 1.0 if norm is None else gains(actions[norm:])
     # A plain weight is the list's output, and a normalized one is its norm's input.
     gain = gains(actions) if reading.sigma is None else gains(actions) / after
-    prefix = f"{load.prefix}parametrizations.{name}."
-    load.state[f"{prefix}original"] = raw if gain == 1 else raw / gain
-    for index, member in enumerate(members):
-        load.state[f"{prefix}{index}.{native.SETTINGS_KEY}"] = member.get_extra_state()
-        if index == norm:
-            sigma = None if reading.sigma is None else reading.sigma * after
-            load.state[f"{prefix}{index}.{HANDOVER_KEY}"] = Handover(sigma, 1 / after)
+    keys: dict[str, object] = {}
+    if norm is not None:
+        sigma = None if reading.sigma is None else reading.sigma * after
+        if sigma is not None and sigma < 0:  # torch's estimate can be, and ours cannot
+            raw, sigma = -raw, -sigma
+        if sigma and sigma < 1 and getattr(members[norm], "clip", False):  # it never scales up
+            raw, sigma = raw / sigma, 1.0
+        keys[f"{norm}.{HANDOVER_KEY}"] = handover = Handover(sigma)
+        given = raw if reading.sigma else raw / after
+        fits = raw.shape == originals_of(plist)[-1].shape
+        if fits and (refusal := members[norm].refusal(load.prefix + name, whole(given), handover)):
+            load.errors.append(refusal)
+            return load.state.update(plist.state_dict(prefix=prefix))
+    keys["original"] = raw if gain == 1 else raw / gain
+    keys |= {
+        f"{at}.{native.SETTINGS_KEY}": each.get_extra_state() for at, each in enumerate(members)
+    }
+    return load.state.update({prefix + key: value for key, value in keys.items()})
 
 
 def load_layer(layer: nn.Module, load: Load) -> None:

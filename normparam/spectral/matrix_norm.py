@@ -33,8 +33,8 @@ def matrix_spec(
 class SpectralNorm(Norm):
     """Rescale a weight to a given largest singular value. `SN` is the same class.
 
-    The layer applies `W * target / sigma(W)`, where W is flattened to a matrix. Reading the weight
-    never writes, in any mode: the state behind sigma advances when the optimizer moves W.
+    The layer applies `W * target / sigma(W)`, where W is flattened to a matrix. The state behind
+    sigma advances when W moves, and not at each forward: two forwards on one W are the same.
 
     Args:
         target: a positive number, or "current" for the weight's present norm, which leaves

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from normparam._checks import check_count
-from normparam._torch.runtime import uncompiled
+from normparam._torch.modules import children_of
 from normparam.linalg.batched import Job, step_in_place
-from normparam.linalg.matrix import autocast_off, real_dtype, working_dtype
+from normparam.linalg.matrix import autocast_off, no_autocast, real_dtype, working_dtype
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State, is_moderate
 from normparam.spectral.matrix_norm import matrix_spec
@@ -26,7 +26,10 @@ _VERSION = "_format"
 
 def _applied(matrix: Matrix) -> Tensor:
     computed = computed_in(matrix.layer, pruned=True).get(matrix.name)
-    return computed.compute() if computed else getattr(matrix.layer, matrix.name)
+    if computed is None:
+        return getattr(matrix.layer, matrix.name)  # type: ignore[no-any-return]
+    with no_autocast(computed.raws()[0].device):
+        return computed.compute()
 
 
 class _Watched:
@@ -69,8 +72,7 @@ class NormMonitor:
 
     Args:
         model: any model. A weight that is computed counts as its layer applies it.
-        include: as for `apply_spectral_norm`. By default, the same weights and any other layer's
-            matrix `weight`. A tied weight goes by its first name.
+        include: as for `apply_spectral_norm`. A tied weight goes by its first name.
         exclude: what to leave out of that.
         chunks: as for `SpectralNorm`, and so is `block_size`.
 
@@ -80,6 +82,8 @@ class NormMonitor:
     >>> round(monitor()["weight"].item(), 4)
     6.0
     """
+
+    _links: Sequence[tuple[Mapping[str, object], str, nn.Module]] = ()
 
     @autocast_off()
     def __init__(
@@ -94,20 +98,27 @@ class NormMonitor:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
         sizes = check_count("chunks", chunks), check_count("block_size", block_size)
-        wanted = (lambda *_: True) if include is None else include
         firsts: dict[object, Matrix] = {}
-        for matrix in choose(model, wanted, exclude, "NormMonitor"):
+        for matrix in choose(model, include, exclude, "NormMonitor"):
             own = dict(matrix.layer.named_parameters(recurse=False))
             firsts.setdefault(id(own[matrix.name]) if matrix.name in own else matrix.path, matrix)
         self._all = {m.path: _Watched(m, _applied(m), *sizes) for m in firsts.values()}
+        watched = {matrix.layer for matrix in firsts.values()}
+        self._links = [
+            (children_of(parent), name, child)
+            for parent in model.modules()
+            for name, child in parent.named_children()
+            if not watched.isdisjoint(child.modules())
+        ]
 
-    @uncompiled
-    @autocast_off()
     def __call__(self) -> dict[str, Tensor]:
         """Each weight's norm, by name: a scalar, or one for each chunk. Nothing waits for a device.
 
         They are differentiable, unless gradients are off.
         """
+        for table, name, layer in self._links:
+            if table.get(name) is not layer:
+                raise ValueError(f"The layer {name} has been replaced. Build a new NormMonitor.")
         pairs = [(each, _applied(each.matrix)) for each in self._all.values()]
         with torch.no_grad():
             step_in_place([each.job(weight.detach()) for each, weight in pairs], "other")

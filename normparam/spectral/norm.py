@@ -15,7 +15,7 @@ from normparam._checks import check_count, check_flag, check_positive, not_allow
 from normparam._torch.buffers import steady
 from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
-from normparam._torch.runtime import is_eager
+from normparam._torch.runtime import is_eager, when_traced
 from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.linalg import gradient, restating
@@ -25,11 +25,10 @@ from normparam.linalg.matrix import real_dtype, working_dtype
 from normparam.linalg.proofs import load_solvers
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import STILL, Cause, State, is_moderate, resized
-from normparam.spectral.base import Checks, Parametrization
-from normparam.spectral.loading import HANDOVER_KEY, Handover
+from normparam.spectral.base import HANDOVER_KEY, Checks, Handover, Parametrization
 from normparam.spectral.sharded import operators_for, sigma_for
 from normparam.weights import native
-from normparam.weights.reading import from_vectors, warn_if_far
+from normparam.weights.reading import FAR, from_vectors
 
 Method = Literal["power", "certified"]
 
@@ -49,6 +48,11 @@ def _dtype_of(name: str, weight_dtype: torch.dtype) -> torch.dtype:
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device, tensor.is_inference()
+
+
+@when_traced
+def _note_traced() -> None:
+    Parametrization.follower.runs_unseen()
 
 
 class Norm(Parametrization):
@@ -96,8 +100,10 @@ class Norm(Parametrization):
         self._version_1 = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "target" or self._replaces_target(value):
+        if name != "target" or isinstance(value, nn.Parameter):
             return super().__setattr__(name, value)
+        if self._replaces_target(value):
+            return super().__setattr__(name, value.clone() if self.place() else value)
         count = getattr(self, "chunks", 1)
         given = value.tolist() if hasattr(value, "tolist") else value
         given = list(given) if isinstance(given, list | tuple) else [given]
@@ -112,8 +118,6 @@ class Norm(Parametrization):
 
     def _replaces_target(self, value: Any) -> bool:
         """Whether assigning `value` is torch's own way to put in another tensor, as loaders do."""
-        if isinstance(value, nn.Parameter):
-            return True
         if not (isinstance(value, Tensor) and self.bound) or "target" in parameters_of(self):
             return False
         old = buffers_of(self).get("target")  # a replica is given a learnt one as a plain tensor
@@ -151,6 +155,8 @@ class Norm(Parametrization):
         own = buffers_of(self)
         target = whole(self.target) if self.learnable else own["target"]
         found: Any = own.get("vectors"), target, own.get("correction")
+        if is_compiling() and self.tracks:
+            _note_traced()
         if is_compiling() or target.device != weight.device:
             found = tuple(None if t is None else steady(t).to(weight.device) for t in found)
         return found  # type: ignore[no-any-return]
@@ -218,6 +224,9 @@ class Norm(Parametrization):
             return self._goal is None
         weight = self.current_input()
         return weight is not None and float((self.factor(weight) - 1).abs().max()) < 1e-5
+
+    def takes_any_edit(self) -> bool:
+        return self._goal is None
 
     # Registration
 
@@ -426,8 +435,10 @@ class Norm(Parametrization):
         if all(prefix + key in state for key in VECTOR_KEYS):  # torch's, behind another's member
             u, v = (state.pop(prefix + key) for key in VECTOR_KEYS)
             handover = Handover(from_vectors(name, whole(weight), u, v, self.spec.dim).sigma)
+            if refusal := self.refusal(name, whole(weight), handover):
+                return load.errors.append(refusal)
         if handover is not None:
-            return self._take_over(weight, handover, name)
+            return self._take_over(weight, handover)
         own, key, before = buffers_of(self), f"{prefix}vectors", self._shown_target()
         if self.tracks and key in state:
             state[key] = resized(state[key], own["vectors"].shape)
@@ -447,32 +458,34 @@ class Norm(Parametrization):
             self.refit(always=any(prefix + field in state for field in State._fields))
         return None
 
-    def _take_over(self, weight: Tensor, handover: Handover, name: str) -> None:
-        """Go on from another layout's weight, with its estimate if it had one."""
-        sigma = handover.sigma
-        self.converge(weight, anew=True, divisor=sigma or 1.0)
-        if sigma is None or weight.is_meta:
-            return
-        if self.tracks:
-            self._hold(weight, sigma)
-            if self.spec.conv is None:
-                found = restating.target_reached(self.spec, weight, self.sigma(weight)).tolist()
-                warn_if_far(name, sigma, max(found, key=lambda each: abs(each / sigma - 1)))
-            target = self._shown_target()
-            if self._is_fixed() and not _is_near(target, handover.target):
-                warnings.warn(
-                    f"{name} was saved with a norm of {handover.target:g}, and is built with "
-                    f"target={target}. Outputs are unchanged until the weight next moves, and then "
-                    f"jump. Build it with target={handover.target:g}, or call "
-                    "normparam.advance(model, converge=True) to make that jump now.",
-                    stacklevel=2,
-                )
-        elif (self.factor(weight) * sigma - 1).abs().max() > 1e-5:
-            warnings.warn(
-                f"{name} was saved with its own norm estimate, which a certified layer cannot "
-                'keep, so its outputs change. Use method="power" to reproduce the checkpoint.',
-                stacklevel=2,
-            )
+    def refusal(self, name: str, weight: Tensor, handover: Handover) -> str | None:
+        if weight.is_meta or not weight.numel() or self.target.is_meta:
+            return None
+        spec, sigma = self.spec, handover.sigma
+        if not self._is_fixed() and (sigma or 1) > 0:
+            return None
+        found = restating.target_reached(spec, weight, spec.sigma(weight, None)) / (sigma or 1)
+        ratios = (found / whole(self.target.detach()).to(found)).tolist()
+        most = FAR if self.tracks else 1 + max(1e-4, torch.finfo(weight.dtype).eps)
+        # An average has a lower norm than its layer, and is held there until it moves.
+        least = 0 if spec.clip or (sigma is None and self.tracks) else 1 / most
+        if not any(ratio < least or ratio > most for ratio in ratios):
+            return None
+        return (
+            f"{name} was saved with a norm of {max(found.tolist()):.4g}, so under target="
+            f"{self._shown_target()} its outputs would change, now or at the next step. To keep "
+            'them, build the layer with target="current". To rescale the weight, load it into a '
+            "plain model and normalize that."
+        )
+
+    def _take_over(self, weight: Tensor, handover: Handover) -> None:
+        """Go on from another layout's weight, with the outputs that it had."""
+        divisor = handover.sigma or 1.0
+        self.converge(weight, anew=True, divisor=divisor)
+        if self.learnable and not weight.is_meta:
+            self._take_target(weight, divisor)
+        if self.tracks and not weight.is_meta and (handover.sigma or self._is_fixed()):
+            self._hold(weight, divisor)
 
     def _is_fixed(self) -> bool:
         """Whether the user chose the target, so that a checkpoint's would be a surprise."""

@@ -72,8 +72,8 @@ def unwrapped(plist: ParametrizationList) -> Iterator[Tensor]:
     """The weight as it was before our parametrizations, to read or write. `ScaledLR` is undone."""
     first = members_of(plist)[0]
     gain = first.gain if isinstance(first, Parametrization) else 1.0
-    with _exposed(plist):
-        raw = plist().detach()
+    with contextlib.nullcontext() if plist.is_tensor else _exposed(plist):
+        raw = (plist.original if plist.is_tensor else plist()).detach()
         value = raw if gain == 1 else raw * gain
         yield value
         if gain != 1 and not torch.equal(value, raw * gain):

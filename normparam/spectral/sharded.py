@@ -125,7 +125,6 @@ def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
     return _in_place(spec, weight) or spec.operators(whole(weight))
 
 
-@autocast_off()
 def sigma_for(
     spec: NormSpec, weight: Tensor, vectors: Tensor | None, moderate: bool = False
 ) -> Sigma:
@@ -136,4 +135,5 @@ def sigma_for(
     blocks = vectors.view(spec.chunks, *vectors.shape[-2:])
     is_tracked = weight.requires_grad and torch.is_grad_enabled()
     estimate = Sharded.with_gradient if is_tracked else Sharded.sigma
-    return Sigma.joined(list(map(estimate, operators, blocks)))
+    with autocast_off():
+        return Sigma.joined(list(map(estimate, operators, blocks)))

@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
     layer: nn.Module
     name: str
     known: bool
-    """It is a weight of one of torch's layers, and so is chosen by default."""
+    """It is a weight of one of torch's layers."""
 
     @property
     def path(self) -> str:
@@ -57,6 +57,11 @@ def _matrices(model: nn.Module) -> Iterator[Matrix]:
         for name in dict.fromkeys([*known, *tensors]):
             if name in known or (not is_lazy(tensors[name]) and tensors[name].ndim >= 2):
                 yield Matrix(path, layer, name, name in known)
+
+
+def _is_default(matrix: Matrix) -> bool:
+    is_gain = isinstance(matrix.layer, nn.LayerNorm | nn.RMSNorm)  # one for each entry
+    return matrix.known or (matrix.name == "weight" and not is_gain)
 
 
 def _matches(rule: Rule, model: nn.Module, matrix: Matrix, including: bool) -> bool:
@@ -109,7 +114,7 @@ def choose(model: nn.Module, include: Rules, exclude: Rules, caller: str) -> lis
     chosen = [
         m
         for m in found
-        if (m.known if include is None else any(_matches(r, model, m, True) for r in wanted))
+        if (_is_default(m) if include is None else any(_matches(r, model, m, True) for r in wanted))
         and not any(_matches(rule, model, m, False) for rule in unwanted)
     ]
     if not chosen:

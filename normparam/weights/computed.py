@@ -26,7 +26,7 @@ from normparam._undo import Undo
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import autocast_off, on_host
 from normparam.weights import layouts
-from normparam.weights.members import Constant, Passthrough, evaluate, ours_in
+from normparam.weights.members import Constant, Passthrough, evaluate, ours_in, up_to_date
 
 
 class TorchNorm(NamedTuple):
@@ -181,7 +181,8 @@ class Parametrized(Computed):
     def read(self) -> Tensor:
         for member in ours_in(self.plist):
             member.check_layer(self.layer)
-        return evaluate(self.plist)
+        with up_to_date([self.plist]):
+            return evaluate(self.plist)
 
     def unwritable(self) -> str | None:
         for member in self.steps():

@@ -18,8 +18,8 @@ from normparam.weights import layouts, native
 from normparam.weights.computed import inputs_in
 from normparam.weights.layouts import Entry, read
 from normparam.weights.members import ours_in
-from normparam.weights.naming import resolve
-from normparam.weights.reading import Reading, UnknownParametrizationError, warn_if_far
+from normparam.weights.naming import plain_order, resolve
+from normparam.weights.reading import FAR, Reading, UnknownParametrizationError
 
 Dims = Mapping[str, int]
 
@@ -109,9 +109,20 @@ def fold_state_dict(
         dims: the same by hand, as {name or glob: axis}.
 
     >>> list(fold_state_dict(nn.utils.spectral_norm(nn.Linear(2, 2)).state_dict()))
-    ['bias', 'weight']
+    ['weight', 'bias']
     """
-    return dict(folded_items(state_dict, model, dims))
+    folded, places = dict(folded_items(state_dict, model, dims)), dict[str, list[str]]()
+    for key in folded:  # a layer's own tensors come before those of the layers inside it
+        parts = key.split(".")
+        for end in range(len(parts)):
+            places.setdefault(".".join([*parts[:end], ""]), [])
+        places[key[: key.rfind(".") + 1]].append(parts[-1])
+    for prefix, names in places.items():
+        if new := [name for name in names if prefix + name not in state_dict]:
+            names[:] = plain_order(names, new)
+    if folded.keys() == state_dict.keys():
+        return folded
+    return {p + name: folded[p + name] for p, names in places.items() for name in names}
 
 
 def _list_prefix(name: str) -> str:
@@ -136,11 +147,13 @@ def convert_state_dict(
             return {entry.name: reading.applied()}
         transposed = model is not None and isinstance(resolve(model, entry.name).layer, TRANSPOSED)
         spec, raw = NormSpec(1 if transposed else reading.dim), reading.raw
+        raw = -raw if reading.sigma < 0 else raw
         state = spec.converged(raw, 8)
         factor = spec.factor(raw, spec.sigma(raw, state.vectors), 1.0, None)
-        warn_if_far(entry.name, reading.sigma, 1 / float(factor))
-        own = state._replace(correction=factor * reading.sigma)._asdict()
-        own["target"] = state.correction
+        held = factor * abs(reading.sigma)
+        is_near = 1 / FAR <= float(held) <= FAR  # else the norm that it applied is its target
+        own = state._replace(correction=held if is_near else state.correction)._asdict()
+        own["target"] = state.correction if is_near else 1 / held
         own[native.SETTINGS_KEY] = native.encode(native.Settings(1, spec))
         prefix = _list_prefix(entry.name)
         return {f"{prefix}original": raw, **{f"{prefix}0.{k}": v for k, v in own.items()}}

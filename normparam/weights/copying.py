@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -25,8 +25,8 @@ from normparam._torch.modules import (
 )
 from normparam._torch.wrappers import is_fsdp, unwrap
 from normparam.weights.computed import Computed, computed_in, inputs_in, refresh_all
-from normparam.weights.members import OwnMember, evaluate
-from normparam.weights.naming import join, layers_of
+from normparam.weights.members import OwnMember, evaluate, up_to_date
+from normparam.weights.naming import join, layers_of, plain_order
 from normparam.weights.pretrained import keep_savable
 from normparam.weights.translating import Translator
 from normparam.weights.walk import ATOMS, CODE
@@ -120,6 +120,13 @@ def skeleton(model: M) -> M:
     return copy.deepcopy(model, memo)
 
 
+def restore_order(layer: nn.Module, folded: Collection[str]) -> None:
+    """Order its parameters as a plain layer's, for code that pairs two models' by position."""
+    parameters = parameters_of(layer)
+    for name in plain_order(parameters, folded):
+        parameters[name] = parameters.pop(name)
+
+
 def _make_plain(source: nn.Module, layer: nn.Module, chosen: dict[str, Computed]) -> None:
     """Give `layer`, a copy of `source`, the `chosen` tensors as `source` applies them."""
     parameters = parameters_of(layer)
@@ -134,14 +141,7 @@ def _make_plain(source: nn.Module, layer: nn.Module, chosen: dict[str, Computed]
             parameters[name] = nn.Parameter(value, any(raw.requires_grad for raw in raws))
         else:
             layer.register_buffer(name, value)
-    # Restore the usual order, for code that pairs two models' parameters by position.
-    if isinstance(layer, nn.RNNBase):
-        first = rnn.weight_names(layer)
-    else:
-        first = [name for name in chosen if "bias" not in name]
-    for name in dict.fromkeys([*first, *parameters]):
-        if name in parameters:
-            parameters[name] = parameters.pop(name)
+    restore_order(layer, chosen)
 
 
 def _fold_ours(path: str, source: nn.Module, layer: nn.Module) -> None:
@@ -181,10 +181,11 @@ def independent_copy(model: M, plain: bool = False, others: bool = True) -> M:
     for path, layer, twin in triples:
         forget_compilation(twin)
         computed = computed_in(layer) if plain else {}
-        if computed and others:
-            _make_plain(layer, twin, computed)
-        elif any(each.is_ours for each in computed.values()):
-            _fold_ours(path, layer, twin)
+        with up_to_date(lists_of(layer).values() if computed else (), always=True):
+            if computed and others:
+                _make_plain(layer, twin, computed)
+            elif any(each.is_ours for each in computed.values()):
+                _fold_ours(path, layer, twin)
     translate = translator_for(model, (triple[1:] for triple in triples))
     for path, layer, twin in triples:
         for name, value in attributes_of(layer).items():

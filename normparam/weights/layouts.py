@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from normparam.linalg import restating
+from normparam.linalg.batched import Job, caught_up
 from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import flatten, no_autocast, on_host, working_dtype
 from normparam.linalg.spec import NormSpec
+from normparam.linalg.state import State
 from normparam.weights import native
 from normparam.weights.reading import (
     Reading,
@@ -184,6 +186,14 @@ class Native(Layout):
                     correction = correction * native.version_1_divisor(
                         action, value, vectors, target
                     )
+                # It may have been saved between a copy into the weight and its next use.
+                state = State(vectors, part(f"{index}.fingerprint"), correction)
+                jobs = (
+                    {index: Job(action, value, state)}
+                    if value.numel() and not value.is_meta
+                    else {}
+                )
+                vectors, _, correction = caught_up(jobs, owed=False).get(index, state)
             sigma = action.sigma(value, vectors)
             factor = action.factor(value, sigma, target, correction)
             held = on_host(sigma.size) * torch.as_tensor(sigma.unit).cpu() / gain

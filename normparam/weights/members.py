@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -9,6 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from normparam._torch.lists import members_of, originals_of
 from normparam._torch.modules import Notified, in_mode
 from normparam._torch.wrappers import sharded_like, whole
+from normparam._undo import Undo
 from normparam.linalg.matrix import no_autocast
 
 
@@ -20,6 +23,9 @@ class OwnMember(Notified):
 
     def check_layer(self, layer: nn.Module) -> None:
         """Raise if the layer has changed so that the weight is no longer what it promises."""
+
+    def lend_fresh_state(self, undo: Undo, always: bool) -> None:
+        """Until `undo`, hold state that fits the weight: if that may have moved, or `always`."""
 
     def refit(self, *, always: bool = False) -> None:
         """Converge on the weight if it has been overwritten, or `always`."""
@@ -56,6 +62,15 @@ class Constant(nn.Module):
 
 def ours_in(plist: ParametrizationList) -> list[OwnMember]:
     return [member for member in members_of(plist) if isinstance(member, OwnMember)]
+
+
+def up_to_date(plists: Iterable[ParametrizationList], always: bool = False) -> Undo:
+    """A block inside which these lists give the weights that their next use would."""
+    with Undo() as undo:
+        for plist in plists:
+            for member in ours_in(plist):
+                member.lend_fresh_state(undo, always)
+        return undo.handed_on()
 
 
 def evaluate(plist: ParametrizationList, stop: int | None = None) -> Tensor:

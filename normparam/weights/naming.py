@@ -6,7 +6,8 @@ and the compiler's `_orig_mod`. A pattern may spell those out too.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -110,3 +111,17 @@ def covers(rule: type | str, model: nn.Module, name: str) -> bool:
         if (module := children_of(module).get(step)) is None:
             return False
     return isinstance(module, rule)
+
+
+def plain_order(names: Iterable[str], folded: Collection[str]) -> list[str]:
+    """A layer's tensors in the order that torch gives them. Parametrizing moves some to the end."""
+
+    def rank(name: str) -> tuple[int, ...]:
+        if rnn := re.fullmatch(r"(weight|bias)_(ih|hh|hr)(?:_l(\d+))?(_reverse)?", name):
+            kinds = ["weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "bias_hr"]
+            return 0, int(rnn[3] or 0), bool(rnn[4]), kinds.index(f"{rnn[1]}_{rnn[2]}")
+        if name.endswith("_proj_weight"):
+            return 0, "qkv".find(name[0])
+        return (1,) if name == "weight" or (name in folded and "bias" not in name) else (2,)
+
+    return sorted(names, key=rank)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,9 @@ from torch import Tensor
 from normparam.linalg.conv_geometry import Geometry
 from normparam.linalg.matrix import flatten, on_host, sides
 from normparam.linalg.spec import NormSpec
+
+FAR = 1.25
+"""A held norm that differs from its target by more than this factor would jump too far."""
 
 
 class AmbiguousAxisError(ValueError):
@@ -94,17 +96,6 @@ def from_vectors(name: str, raw: Tensor, u: Tensor, v: Tensor | None, dim: int |
             raise AmbiguousAxisError(name)
         fitting = [cosines.index(max(cosines))]
     return Reading(raw, _bilinear(raw, u, v, fitting[0])[0], fitting[0])
-
-
-def warn_if_far(name: str, stored: float, norm: float) -> None:
-    """Tell the user when a held estimate will give way to a quite different one."""
-    if not 1 / 1.25 <= norm / stored <= 1.25:
-        warnings.warn(
-            f"{name} was saved with a norm estimate of {stored:.4g}, but its norm is {norm:.4g}. "
-            "The estimate is kept, so outputs are unchanged, until the weight next moves; then "
-            "they will jump. Call normparam.advance(model, converge=True) to make that jump now.",
-            stacklevel=2,
-        )
 
 
 def gains(actions: Sequence[NormSpec | float]) -> float:

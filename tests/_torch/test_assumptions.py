@@ -324,7 +324,7 @@ def test_a_backward_pass_says_which_gradients_it_needs():
 
 @pins("_schema")
 def test_an_exported_operation_has_a_name_and_named_arguments():
-    (node,) = graphs.trace(nn.LeakyReLU(0.5), torch.ones(2))[3]
+    (node,) = graphs.trace(nn.LeakyReLU(0.5), [torch.ones(2)])[3]
     assert graphs.operation_name(node) == "leaky_relu"
     assert graphs.named_arguments(node)["negative_slope"] == 0.5
 
@@ -386,6 +386,46 @@ def test_a_marked_function_runs_once_as_it_is_traced():
     assert ([compiled(torch.ones(())).item() for _ in "ab"], calls) == ([2, 2], [1])
 
 
+@pins("_dynamo _FrameAction _FrameExecStrategy")
+def test_a_function_can_be_hidden_from_the_compiler_with_all_that_it_calls():
+    graphs = []
+
+    @runtime.never_traced
+    def hidden(x):
+        return (lambda: x.sin().cos())()
+
+    def call(x):
+        return torch.compiler.disable(hidden, recursive=False)(x)
+
+    torch.compile(call, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+    assert graphs == []
+
+
+@pins("_export _export_for_training _trace")
+def test_an_export_shows_its_model_and_the_real_tensors():
+    seen = []
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            seen.append(frames.export_call_once())
+            return x
+
+    torch.export.export(model := Net(2, 2), (torch.ones(2),))
+    assert seen[0][0] is model
+    assert seen[0][1]["weight"] is model.weight
+
+
+@pins("_is_fsdp_managed_module _fsdp_use_orig_params")
+def test_fsdp_marks_the_modules_that_it_holds():
+    from torch.distributed.fsdp import _dynamo_utils
+
+    layer = nn.Linear(1, 1)
+    assert (wrappers.is_fsdp_managed(layer), wrappers.is_under_fsdp1(layer)) == (False, False)
+    _dynamo_utils._annotate_modules_for_dynamo(layer, set(), False)
+    assert wrappers.is_fsdp_managed(layer)
+    assert wrappers.is_under_fsdp1(layer)
+
+
 def private_names(source):
     """The private names that `source` reads as attributes, imports, or spells in strings."""
     words = []
@@ -401,7 +441,7 @@ def private_names(source):
 
 def test_every_private_name_is_pinned():
     assert private_names("from a._b import _c\nx._d('e._f', __g__)") == {"_b", "_c", "_d", "_f"}
-    ours = {"_normparam_base", "_before_cast", "_on_cast", "_on_load", "_on_save"}
+    ours = {"_normparam_base", "_before_cast", "_on_cast", "_on_load", "_on_save", "_on_replicate"}
     ours |= {"_foreach_", "_like", "_as"}  # parts of operations' names
     files = Path(_torch.__file__).parent.glob("*.py")
     used = {name for file in files for name in private_names(file.read_text())}

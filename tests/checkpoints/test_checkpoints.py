@@ -1,6 +1,5 @@
 """Other projects' layouts: written by torch and ema-pytorch themselves, or from their formulas."""
 
-import contextlib
 import copy
 import warnings
 
@@ -17,7 +16,6 @@ from torch.nn.utils.parametrize import register_parametrization
 from normparam import ModelAverage, ScaledLR, advance, apply_spectral_norm, fold
 from normparam.checkpoints import convert_state_dict, detect, fold_state_dict, to_torch_layout
 
-FAR = pytest.mark.filterwarnings("ignore:.*was saved with a norm estimate")
 LAYERS = {
     "Linear": (lambda: nn.Linear(6, 30), "weight"),
     "Conv": (lambda: nn.Conv1d(6, 6, 3), "weight"),
@@ -43,7 +41,7 @@ def legacy(request, wrap):
     """How to build the layer, its tensor's name, a checkpoint that torch trained, its outputs."""
     make, name = request.param
     layer = wrap(make(), name)
-    optimizer = torch.optim.Adam(layer.parameters(), 0.02)
+    optimizer = torch.optim.Adam(layer.parameters(), 0.005)
     for _ in range(8):
         optimizer.zero_grad()
         (output(layer) - 1).square().mean().backward()
@@ -55,7 +53,6 @@ def close(layer, expected):
     torch.testing.assert_close(output(layer), expected, atol=1e-5, rtol=0)
 
 
-@FAR
 @pytest.mark.parametrize("how", ["strict", "loose", "assign", "bare"])
 def test_torchs_checkpoints_load_with_the_same_outputs(legacy, how):
     make, name, state, expected = legacy
@@ -78,19 +75,21 @@ def test_torchs_checkpoints_load_with_the_same_outputs(legacy, how):
     close(again, expected)
 
 
-@FAR
-@pytest.mark.parametrize(
-    "options", [{"target": 2.0}, {"target": "current"}, {"clip": True, "learnable": True}]
-)
-def test_whatever_the_target(legacy, options):
+@pytest.mark.parametrize("options", [{"target": "current"}, {"clip": True, "learnable": True}])
+def test_a_free_target_is_taken_from_the_checkpoint(legacy, options):
     make, name, state, expected = legacy
-    layer, told = normed(make(), name, **options), pytest.warns(UserWarning, match="target=2")
-    with told if options == {"target": 2.0} else contextlib.nullcontext():
-        layer.load_state_dict(state)
+    layer = normed(make(), name, **options)
+    layer.load_state_dict(state)
+    advance(layer, converge=True)
     close(layer, expected)
 
 
-@FAR
+def test_another_fixed_target_is_refused(legacy):
+    make, name, state, _ = legacy
+    with pytest.raises(RuntimeError, match=r'target=2\.0.*target="current"'):
+        normed(make(), name, target=2.0).load_state_dict(state)
+
+
 def test_folding_converting_and_leaving_again(legacy):
     make, name, state, expected = legacy
     plain, ours, theirs = make(), normed(make(), name), parametrizations.spectral_norm(make(), name)
@@ -108,11 +107,11 @@ def test_folding_converting_and_leaving_again(legacy):
 
 
 @pytest.mark.parametrize("release", ["step", "converge", "reset"])
-def test_a_far_estimate_warns_and_holds_until_released(release):
-    source, layer = nn.utils.spectral_norm(nn.Linear(6, 30)).eval(), normed(nn.Linear(6, 30))
-    source.weight_u *= -torch.sign(source.weight_u @ source.weight_orig @ source.weight_v).detach()
-    with pytest.warns(UserWarning, match=r"^weight was saved with a norm estimate of -"):
-        layer.load_state_dict(source.state_dict())
+@pytest.mark.parametrize("off", [1.1, -1.1])
+def test_a_near_estimate_holds_until_released(release, off):
+    source, layer = parametrizations.spectral_norm(nn.Linear(6, 30)), normed(nn.Linear(6, 30))
+    link(source.eval())._u *= off
+    layer.load_state_dict(source.state_dict())
     optimizer = torch.optim.SGD(layer.parameters(), 1e-4)
     optimizer.step()
     torch.testing.assert_close(output(layer), output(source))
@@ -150,7 +149,6 @@ def by_formula():
     return [pytest.param(name.strip(), *case, b, id=name) for name, case in states.items()]
 
 
-@FAR
 @pytest.mark.parametrize(("layout", "state", "weight", "bias"), by_formula())
 @pytest.mark.parametrize("prefix", ["", "0."])
 @pytest.mark.parametrize("gain", [None, "before", "after"])
@@ -226,13 +224,36 @@ def test_equal_axes_need_the_model_or_dims(wrap):
         torch.testing.assert_close(folded["module.up.weight"], layer.weight)
 
 
-def test_a_plain_checkpoint_becomes_the_raw_weight():
-    source, model, current = plain_mlp(seed=1), mlp(), mlp(target="current")
+@pytest.mark.parametrize("size", [0.3, 1.0, 1.1])
+def test_a_plain_weight_near_or_under_its_target_loads_as_it_is(size):
+    source, model = fold(mlp(seed=1, target=size)), mlp()
     model.load_state_dict(source.state_dict())
-    current.load_state_dict(source.state_dict())
     assert_same(raw(model[2]), source[2].weight)
-    assert sigma(model[2].weight) == pytest.approx(1, abs=1e-4)
-    torch.testing.assert_close(current(batch(0)[0]), source(batch(0)[0]))
+    torch.testing.assert_close(model(batch(0)[0]), source(batch(0)[0]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("options", [{}, {"clip": True}, {"method": "certified"}])
+def test_a_plain_weight_far_over_its_target_is_refused(options, strict):
+    source, layer = fold(mlp(seed=1, target=3))[2], mlp(**options)[2]
+    before = snapshot(layer)
+    with pytest.raises(RuntimeError, match=r'norm of 3\b.*target="current"'):
+        layer.load_state_dict(source.state_dict(), strict)
+    assert_same(
+        snapshot(layer.parametrizations), {k[17:]: v for k, v in before.items() if k != "bias"}
+    )
+    layer = mlp(target="current", **options)[2]
+    layer.load_state_dict(source.state_dict())
+    torch.testing.assert_close(layer.weight, source.weight)
+
+
+def test_an_average_loads_into_the_normalized_model_exactly():
+    model = mlp(80)
+    average = ModelAverage(model, 0.99, 0)
+    train(model, 60, after=average.update_average)
+    expected = average.averaged_model(batch(0)[0])
+    model.load_state_dict(average.averaged_state_dict())
+    torch.testing.assert_close(model.eval()(batch(0)[0]), expected)
 
 
 @pytest.mark.parametrize("block_size", [1, 20])
@@ -268,14 +289,14 @@ def test_other_settings_are_an_error_not_other_outputs(options):
         mlp(**options).load_state_dict(mlp().state_dict())
 
 
-def test_a_certified_layer_keeps_its_guarantee_and_says_so(wrap):
-    layer = normed(nn.Linear(30, 30), method="certified")
-    with pytest.warns(UserWarning, match="outputs change"):
-        layer.load_state_dict(wrap(nn.Linear(30, 30)).state_dict())
-    assert sigma(layer.weight) <= 1
+def test_a_certified_layer_refuses_a_weight_over_its_bound(wrap):
+    layer, source = normed(nn.Linear(30, 30), method="certified"), wrap(nn.Linear(30, 30)).eval()
+    source(torch.ones(30))
+    assert sigma(source.weight) > 1.0001
+    with pytest.raises(RuntimeError, match='target="current"'):
+        layer.load_state_dict(source.state_dict())
 
 
-@FAR
 def test_torchs_norm_behind_another_parametrization():
     source = parametrizations.spectral_norm(WRAPS["user's"](nn.Linear(6, 9), "weight")).eval()
     layer = normed(WRAPS["user's"](nn.Linear(6, 9), "weight"))
@@ -290,7 +311,6 @@ def torch_normed():
     return model
 
 
-@FAR
 @pytest.mark.parametrize("library", ["torch", "ema-pytorch", "imaginaire"])
 def test_model_average_takes_over_from_other_averagers(library):
     live, x = torch_normed(), batch(0)[0]

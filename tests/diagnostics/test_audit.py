@@ -192,7 +192,7 @@ def test_the_models_own_error_is_raised():
 
 
 def test_layers_list_true_norms_and_staleness():
-    model = mlp(64, target=2.0)
+    model = mlp(64, target=2.0, auto_advance=False)
     raw(model[2]).data.normal_()
     report = audit(model, torch.ones(2, 10))
     assert [layer.norm for layer in report.layers] == pytest.approx(

@@ -7,7 +7,8 @@ from oracles import assert_same, mlp, normed, operator_norm, raw, sigma, snapsho
 from torch import nn
 from torch.nn.utils import prune
 
-from normparam import apply_spectral_norm, fold
+from normparam import NormMonitor, apply_spectral_norm, fold, remove_spectral_norm
+from normparam.checkpoints import fold_state_dict
 
 
 class Dense(nn.Module):
@@ -51,12 +52,12 @@ def test_default_coverage(layer, names):
 @pytest.mark.parametrize(
     ("filters", "expected"),
     [
-        ({}, "body.0 body.2 head"),
+        ({}, "body.0 body.2 head custom"),
         ({"include": nn.Linear}, "body.2 head"),
         ({"include": (nn.Conv1d, nn.Conv2d)}, "body.0"),
         ({"include": "body"}, "body.0 body.2"),
         ({"include": ["body.*", "head.weight"], "exclude": nn.Conv1d}, "body.2 head"),
-        ({"exclude": "body"}, "head"),
+        ({"exclude": "body"}, "head custom"),
         ({"include": lambda name, layer: getattr(layer, "out_features", 0) == 2}, "head"),
         ({"exclude": lambda name, layer: name != "head"}, "head"),
         ({"include": Dense}, "custom"),
@@ -153,3 +154,28 @@ def test_fold_drops_wrappers_and_keeps_pruning():
     plain = fold(nn.DataParallel(model))
     assert type(plain[0]) is nn.Sequential
     torch.testing.assert_close(plain(x), model[1](inner(x)))
+
+
+def test_gpt2s_blocks_are_covered_as_the_monitor_covers_them():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9, n_positions=4)
+    model = transformers.GPT2Model(config)
+    watched = list(NormMonitor(model)())
+    assert apply_spectral_norm(model) == watched
+    assert sigma(model.h[0].attn.c_attn.weight) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: nn.Linear(3, 4), "weight"),
+        (lambda: nn.LSTM(3, 4, 2), "weight_hh_l0"),
+        (lambda: nn.MultiheadAttention(4, 2), "in_proj_weight"),
+    ],
+)
+def test_a_layer_that_is_plain_again_has_a_plain_layers_order(make, name):
+    layer, expected = normed(make(), name), list(make().state_dict())
+    assert list(fold_state_dict(layer.state_dict())) == expected
+    assert list(fold(layer).state_dict()) == expected
+    assert list(dict(remove_spectral_norm(layer, name).named_parameters())) == expected

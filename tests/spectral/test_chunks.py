@@ -173,14 +173,14 @@ def test_saving_folding_and_averaging(options):
         torch.testing.assert_close(model.weight_hh_l0, mean)
 
 
-def test_torchs_checkpoint_keeps_its_outputs_and_says_that_they_will_change():
+def test_torchs_checkpoint_needs_a_target_for_each_chunk():
     stock = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 30)).eval()
-    layer = normed(nn.Linear(8, 30), chunks=6)
-    with pytest.warns(UserWarning, match="will jump"):
-        layer.load_state_dict(stock.state_dict())
-    torch.testing.assert_close(layer.weight, stock.weight)
+    with pytest.raises(RuntimeError, match='target="current"'):
+        normed(nn.Linear(8, 30), chunks=6).load_state_dict(stock.state_dict())
+    layer = normed(nn.Linear(8, 30), chunks=6, target="current")
+    layer.load_state_dict(stock.state_dict())
     advance(layer, converge=True)
-    assert sigmas(layer.weight, 6) == pytest.approx([1] * 6, abs=1e-5)
+    torch.testing.assert_close(layer.weight, stock.weight)
 
 
 def test_writes_and_state_held_outside():

@@ -77,18 +77,12 @@ def test_training_reads_nothing_on_the_host(kind):
     assert count.host_reads == 0
 
 
-def test_eval_reads_the_device_once_and_names_each_stale_layer():
-    model = nn.Sequential(mlp(), nn.Sequential(*(mlp(n, auto_advance=False) for n in (80, 100))))
-    raw(model[1][1][2]).data.normal_()
-    raw(model[1][0][2]).data.normal_()
+def test_eval_reads_the_device_once():
+    model = nn.Sequential(mlp(), nn.Sequential(*(mlp(n) for n in (80, 100))))
     tolist = mock.Mock(wraps=torch.Tensor.tolist)
-    with (
-        mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)),
-        Count() as count,
-        pytest.warns(UserWarning, match="2.weight") as caught,
-    ):
+    with mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)), Count() as count:
         model.eval()
-    assert (tolist.call_count + count.host_reads, len(caught)) == (1, 2)
+    assert tolist.call_count + count.host_reads == 1
 
 
 def trained_spectrum(size):
@@ -245,7 +239,6 @@ def test_wrapping_training_and_a_default_average_run_on_mps():
 
 @pytest.mark.parametrize("conv", ["matrix", "operator"])
 @pytest.mark.parametrize("loaded_under_tf32", [False, True])
-@pytest.mark.filterwarnings("ignore:.*saved with a norm estimate")
 def test_tf32s_rounding_is_no_move_of_a_frozen_network(conv, loaded_under_tf32):
     def make():
         layers = [nn.Conv2d(2, 3, 3, padding=1), nn.Flatten(), nn.Linear(75, 90)]
@@ -254,7 +247,7 @@ def test_tf32s_rounding_is_no_move_of_a_frozen_network(conv, loaded_under_tf32):
     theirs, frozen, model = make(), make().requires_grad_(False), mlp()
     for layer in (theirs[0], *theirs[2:]):
         parametrizations.spectral_norm(layer)
-    example = {"example_input": images(0)} if conv == "operator" else {}
+    example = {"example_input": images(0), "target": "current"} if conv == "operator" else {}
     apply_spectral_norm(frozen, conv=conv, method="power", **example)
     with Reduced(10 if loaded_under_tf32 else 22):
         frozen.load_state_dict(theirs.state_dict())

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from oracles import assert_same, assert_same_layers, link, raw, sigma
+from oracles import assert_same, assert_same_layers, link, normed, raw, sigma
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -383,34 +383,46 @@ def test_accelerates_fsdp2_loader(ranks):
     ranks.run(_accelerate_fsdp2)
 
 
-def _sharded_and_told(rank):
-    model, target = shard(uneven()), shard(uneven(1))
+def _sharded_target(rank):
+    model, target = shard(uneven()), shard(uneven(1)).requires_grad_(False)
     model[4].weight.data.normal_()
-    with pytest.warns(UserWarning, match=r"4\.weight is computed.*raw_weights"):
+    with pytest.raises(RuntimeError, match=r"4\.weight is computed.*raw_weights"):
         fit(model, rank, steps=[0])
+    model, seen = shard(uneven()), []
+    target[4].register_forward_hook(
+        lambda layer, *_: seen.append(sigma(layer.weight)), prepend=True
+    )
 
-    def polyak(*_):
+    def follow(*_):
         for mine, theirs in zip(target.parameters(), model.parameters(), strict=True):
-            mine.data.lerp_(theirs.data, 0.05)
-
-    optimizer = torch.optim.SGD(model.parameters(), 0.02)
-    optimizer.register_step_post_hook(polyak)
-    fit(model, rank, optimizer, steps=range(17))
-    with pytest.warns(UserWarning, match=r"is sharded.*advance\(model\) on all ranks"):
-        target.eval()
-    target = shard(uneven(1))
+            mine.data.lerp_(theirs.data, 1.0 if len(seen) % 5 == 4 else 0.05)
 
     @torch.no_grad()
     def use(*_):
         target(kinds.images(0))
         target.reshard()
 
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
     optimizer.register_step_pre_hook(use)
-    with pytest.warns(UserWarning, match=r"is sharded.*advance\(model\) on all ranks"):
-        fit(model, rank, optimizer, steps=range(12))
-    advance(target, converge=True)
-    assert sigma(target[4].weight.full_tensor()) == pytest.approx(1, abs=1e-4)
+    optimizer.register_step_post_hook(follow)
+    fit(model, rank, optimizer, steps=range(12))
+    assert seen == pytest.approx([1] * 12, abs=0.02)
 
 
-def test_what_cannot_be_followed_when_sharded_is_told(ranks):
-    ranks.run(_sharded_and_told)
+def _tensor_parallel(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    mesh = init_device_mesh("cpu", (2,))
+    with pytest.raises(ValueError, match="tensor parallelism"):
+        parallelize_module(normed(nn.Linear(4, 4)), mesh, ColwiseParallel())
+    with pytest.raises(ValueError, match="tensor parallelism"):
+        normed(parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel()))
+
+
+def test_tensor_parallelism_is_refused_by_its_name(ranks):
+    ranks.run(_tensor_parallel)
+
+
+def test_a_sharded_target_is_followed_and_a_write_to_a_shard_is_refused(ranks):
+    ranks.run(_sharded_target)

@@ -229,7 +229,7 @@ def test_a_loaded_target_is_the_one_printed():
 
 @pytest.mark.parametrize("saved", ["ours", "parametrization"])
 @pytest.mark.parametrize("by_key", [False, True])
-def test_another_target_in_a_checkpoint_is_told_unless_it_is_free(saved, by_key, tmp_path):
+def test_another_target_in_a_checkpoint_keeps_its_outputs_or_is_refused(saved, by_key, tmp_path):
     source = trained(Model(Config(), saved))
     source.save_pretrained(tmp_path)
 
@@ -240,8 +240,13 @@ def test_another_target_in_a_checkpoint_is_told_unless_it_is_free(saved, by_key,
         model.load_state_dict(source.state_dict())
         return model
 
-    with pytest.warns(UserWarning, match=r"target=0\.5.*Build it with"):
-        models = [load("half")]
+    models = []
+    if saved == "ours":
+        with pytest.warns(UserWarning, match=r"target=0\.5.*Build it with"):
+            models.append(load("half"))
+    else:
+        with pytest.raises(RuntimeError, match=r'target=0\.5.*target="current"'):
+            load("half")
     for model in [*models, load("current"), load("learnable half")]:
         torch.testing.assert_close(model(X), source(X))
 

@@ -41,13 +41,15 @@ def test_the_defining_line_keeps_an_rnn_at_norm_one():
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_reading_never_writes(training, mode):
+def test_a_read_changes_nothing_and_only_the_first_use_of_a_moved_weight_does(training, mode):
     model = mlp().train(training)
     raw(model[2]).data.add_(0.05 * torch.randn(24, 24))
     before, x = snapshot(model), torch.randn(4, 10)
     with mode():
-        assert torch.equal(model[2].weight, model[2].weight)
-        assert torch.equal(model(x), model(x))
+        assert sigma(model[2].weight) == ONE
+        assert_same(snapshot(model), before)
+        first, before = model(x), snapshot(model)
+        assert_same(model(x), first)
     assert_same(snapshot(model), before)
 
 
@@ -367,13 +369,11 @@ def test_removal_leaves_a_tied_user_unchanged():
     assert sigma(head.weight) == ONE
 
 
-def test_without_auto_advance_eval_warns_once_about_stale_state_and_does_not_write():
+def test_without_auto_advance_only_advance_writes():
     layer = normed(nn.Linear(64, 64), auto_advance=False)
     raw(layer).data.normal_()
     before = snapshot(layer)
-    with pytest.warns(UserWarning, match="advance"):
-        layer.eval()
-    layer.train().eval()
+    layer.train().eval()(torch.ones(64))
     assert_same(snapshot(layer), before)
     advance(layer, converge=True)
     assert sigma(layer.weight) == ONE

@@ -1,4 +1,4 @@
-"""Weights that no optimizer or backward pass moves are followed, or the user is told."""
+"""Weights that no optimizer or backward pass moves are followed in every use, or refused."""
 
 import copy
 
@@ -8,7 +8,6 @@ from ema_pytorch import EMA
 from oracles import (
     assert_same,
     batch,
-    link,
     loss_of,
     mlp,
     plain_mlp,
@@ -24,14 +23,26 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch_ema import ExponentialMovingAverage
 
 from benchmarks.counting import Count
-from normparam import advance, norms
+from normparam import SN, advance, fold, norms
+from normparam.checkpoints import fold_state_dict
 
 pytestmark = pytest.mark.usefixtures("alone")
 
 
 def applied_worst(model):
-    """Without a forward, which would tell the norms that they are in use."""
-    return worst(copy.deepcopy(model))
+    """The largest norm that a layer applies when it is called, read from its outputs."""
+    with torch.no_grad():
+        layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+        return max(sigma(each(torch.eye(each.in_features)) - each.bias) for each in layers)
+
+
+def stored_worst(model):
+    """The same, with the state as it stands."""
+    frozen = copy.deepcopy(model)
+    for each in frozen.modules():
+        if isinstance(each, SN):
+            each.auto_advance = False
+    return worst(frozen)
 
 
 def pairs(target, model):
@@ -54,18 +65,17 @@ def test_a_polyak_target(run, follow):
         for mine, theirs in pairs(target, model):
             mine.data.lerp_(theirs.data, 0.005)
         if step % 10 == 0:
-            peak = max(peak, applied_worst(target))
-    assert (peak < 1.05) == follow
+            peak = max(peak, (stored_worst if run == "compiled" else applied_worst)(target))
+    assert (peak < 1.02) == follow
 
 
-def test_a_hard_copy_is_caught_up_with_in_four_steps():
+def test_the_first_use_after_a_hard_copy_is_on_target():
     model, target = mlp(100), mlp(100, seed=1)
-    optimizer = train(model, 200, after=lambda: target(batch(0)[0]))
+    train(model, 200, after=lambda: target(batch(0)[0]))
     for mine, theirs in pairs(target, model):
         mine.data.copy_(theirs.data)
-    assert applied_worst(target) > 1.2
-    train(model, 4, optimizer, after=lambda: target(batch(0)[0]))
-    assert worst(target) < 1.01
+    assert stored_worst(target) > 1.2
+    assert applied_worst(target) < 1.01
 
 
 def hard_copy(target, model):
@@ -205,7 +215,7 @@ def test_other_libraries_averages(kind, call_eval):
         )
         update, averaged = lambda: ema.update_parameters(model), ema.module
     train(model, 150, after=update)
-    assert worst(averaged.eval() if call_eval else averaged) < (1.005 if call_eval else 1.05)
+    assert worst(averaged.eval() if call_eval else averaged) < 1.005
 
 
 def test_an_average_that_is_lent_to_the_model_and_taken_back():
@@ -213,7 +223,7 @@ def test_an_average_that_is_lent_to_the_model_and_taken_back():
     ema = ExponentialMovingAverage(model.parameters(), 0.995, use_num_updates=False)
     train(model, 150, after=ema.update)
     with ema.average_parameters():
-        assert applied_worst(model) > 1.01
+        assert stored_worst(model) > 1.01
         assert worst(model.eval()) < 1.001
     assert worst(model.train()) < 1.001
 
@@ -247,7 +257,7 @@ def test_a_model_that_nobody_changes_adds_one_masked_step_if_used_and_little_if_
 
 
 @pytest.mark.parametrize("converge", [False, True])
-def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge):
+def test_stale_tensors_under_vmap_are_refused_and_the_advised_call_works(converge):
     base = mlp(160).to("meta")
     params, buffers = stack_module_state([mlp(160, seed) for seed in range(2)])
     optimizer = torch.optim.Adam(params.values(), 3e-2)
@@ -262,7 +272,7 @@ def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge)
             after()
 
     def worst_outside():
-        model, found = mlp(160), []
+        model, found = mlp(160, auto_advance=False), []
         for at in range(2):
             model.load_state_dict(
                 {
@@ -273,22 +283,92 @@ def test_tensors_held_outside_are_told_once_and_the_advised_call_works(converge)
             found.append(worst(model))
         return max(found)
 
-    with pytest.warns(UserWarning, match=r"weight runs on tensors.*tensors=those") as caught:
-        steps(150, lambda: None)
-    assert [str(each.message)[:8] for each in caught] == ["0.weight"]
-    assert worst_outside() > 1.05
-    steps(5, lambda: advance(base, tensors={**params, **buffers}, converge=converge))
-    assert worst_outside() < 1.002
+    def advised():
+        advance(base, tensors={**params, **buffers}, converge=converge)
+
+    with pytest.raises(RuntimeError, match=r"0\.weight runs under vmap.*tensors=those"):
+        steps(2, lambda: None)
+    advised()
+    steps(40, advised)
+    assert worst_outside() < 1.02
 
 
-def test_a_layer_that_does_not_advance_by_itself_is_named_by_its_path():
-    model = nn.Sequential(plain_mlp(), nn.ModuleDict({"critic": mlp(auto_advance=False)}))
-    layer = model[1].critic[2]
-    raw(layer).data.normal_()
-    before = link(layer).vectors.clone()
-    with pytest.warns(UserWarning, match=r"^1\.critic\.2\.weight has changed") as caught:
-        model.eval().eval()
-    assert len(caught) == 1
-    assert_same(link(layer).vectors, before)
-    advance(model, converge=True)
-    assert sigma(layer.weight) == pytest.approx(1, abs=1e-4)
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_torchs_averaged_model_is_on_target_in_every_use_as_a_teacher(use_buffers):
+    model, seen = mlp(100), []
+    teacher = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99), use_buffers=use_buffers)
+
+    def teach():
+        teacher.update_parameters(model)
+        seen.append(applied_worst(teacher))
+
+    train(model, 100, after=teach)
+    assert max(seen) < 1.02
+
+
+@pytest.mark.parametrize("with_buffers", [False, True])
+def test_functional_call_follows_the_tensors_that_it_is_given(flat, with_buffers):
+    layer, source = mlp(150, seed=1)[2], mlp(150)
+    source.load_state_dict(flat)
+    before, given = snapshot(layer), dict(source[2].named_parameters())
+    if with_buffers:
+        given |= {name: value.clone() for name, value in layer.named_buffers()}
+    applied = functional_call(layer, given, torch.eye(150)) - source[2].bias
+    assert sigma(applied) == pytest.approx(1, abs=0.02)
+    assert_same(snapshot(layer), before)
+
+
+def reloaded(model, before_eval):
+    fresh = mlp(100, seed=2).train(before_eval)
+    fresh.load_state_dict(model.state_dict())
+    return fresh.eval()
+
+
+def through_a_dict(model):
+    plain = plain_mlp(100)
+    plain.load_state_dict(fold_state_dict(model.state_dict()))
+    return plain
+
+
+SHIPPED = {
+    "itself": lambda model: model[2],
+    "fold": lambda model: fold(model)[2],
+    "fold_state_dict": lambda model: through_a_dict(model)[2],
+    "load, eval": lambda model: torch.compile(reloaded(model, True)[2], backend="eager"),
+    "eval, load": lambda model: torch.compile(reloaded(model, False)[2], backend="eager"),
+    "export": lambda model: torch.export.export(model[2], (torch.eye(100),)).module(),
+}
+
+
+@pytest.mark.parametrize("ship", SHIPPED.values(), ids=SHIPPED)
+def test_an_average_that_is_copied_in_after_eval_ships_on_target(ship):
+    model = mlp(100)
+    ema = ExponentialMovingAverage(model.parameters(), 0.995, use_num_updates=False)
+    train(model, 150, after=ema.update)
+    model.eval()
+    ema.copy_to()
+    assert stored_worst(model) > 1.01
+    assert sigma(ship(model)(torch.eye(100)) - model[2].bias) == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize("stop", [3, 4, 5])
+@pytest.mark.parametrize("update", [hard_copy, nudge])
+def test_a_run_with_a_compiled_target_resumes_bit_for_bit(stop, update):
+    def start(seed):
+        model, target = mlp(80, seed), mlp(80, seed + 1).requires_grad_(False)
+        return model, target, torch.optim.Adam(model.parameters(), 3e-3)
+
+    def run(parts, steps):
+        model, target, optimizer = parts
+        compiled = torch.compile(target, backend="eager")
+        for step in steps:
+            optimizer.zero_grad()
+            (loss_of(model, step) * compiled(batch(step)[0]).square().mean().add(1)).backward()
+            optimizer.step()
+            update(target, model)
+        return [snapshot(each) for each in parts]
+
+    expected, parts = run(start(0), range(9))[:2], start(7)
+    for each, state in zip(parts, run(start(0), range(stop)), strict=True):
+        each.load_state_dict(state)
+    assert_same(run(parts, range(stop, 9))[:2], expected)

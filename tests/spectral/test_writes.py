@@ -1,9 +1,11 @@
 """The operation alone decides what a write to a computed weight does."""
 
+import contextlib
 import copy
 import io
+import itertools
 import pickle
-import warnings
+import sys
 
 import pytest
 import torch
@@ -28,13 +30,6 @@ def by_gates(layer, name):
 def scaled_kaiming(layer, name):
     nn.init.kaiming_normal_(getattr(layer, name))
     getattr(layer, name).data *= 0.1
-
-
-def by_gates_from_its_shape(layer, name):
-    weight = getattr(layer, name).data
-    weight[0] = torch.rand_like(weight[0])
-    weight[1] = weight.new_ones(weight.shape[1:])
-    weight[2] = torch.rand(weight.shape[1:]).double().type_as(weight).to(weight)
 
 
 def from_its_new_values(layer, name):
@@ -77,7 +72,9 @@ INITS = {
     "foreach": calling(lambda weight: torch._foreach_mul_([weight.data], 3.0)),
     "init on data": calling(lambda weight: nn.init.xavier_normal_(weight.data, 1.0)),
     **{f.__name__: f for f in (by_gates, scaled_kaiming, replaced, one_row, through_out)},
-    **{f.__name__: f for f in (by_gates_from_its_shape, from_its_new_values)},
+    "from its new values": from_its_new_values,
+    "mask by product": calling(lambda weight: weight.data.mul_(torch.rand(weight.shape) < 0.5)),
+    "sparse rows": calling(lambda weight: nn.init.eye_(weight.data.flatten(1)[:2])),
 }
 LAYERS = {
     "Linear": (lambda: nn.Linear(7, 6), "weight"),
@@ -147,7 +144,8 @@ def chosen_entries(w):
 EDITS = {
     "clamp": lambda w: w.clamp_(-0.1, 0.1),
     "add": lambda w: w.add_(torch.eye(6)),
-    "mask by product": lambda w: w.mul_(torch.ones(6, 6).triu()),
+    "rows of another": lambda w: w.__setitem__(slice(2), torch.ones(2, 6)),
+    "through NumPy": lambda w: w[0].copy_(torch.from_numpy(w.clone().numpy().mean(0))),
     "copy from itself": lambda w: w.__setitem__(0, w[1]),
     "copy an entry": lambda w: w.__setitem__((0, 0), w[1, 1]),
     "mean row": lambda w: w.__setitem__(0, w.mean(0)),
@@ -155,7 +153,6 @@ EDITS = {
     "deep copy": lambda w: w[0].copy_(copy.deepcopy(w)[1]),
     "chosen rows": chosen_rows,
     "chosen entries": chosen_entries,
-    "clamp by a mask": lambda w: w.__setitem__(w > 0.1, 0.1),
     "accumulate": lambda w: w.index_put_((torch.tensor([0]),), torch.ones(6), accumulate=True),
     "out": lambda w: torch.add(w, 0.1, out=w),
     "inplace=True": lambda w: nn.functional.relu(w, inplace=True),
@@ -163,67 +160,51 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_any_other_write_makes_the_edited_values_the_raw_weight(edit):
-    layer = normed(nn.Linear(6, 6), target=2)
-    expected, held = layer.weight.detach().clone(), layer.weight.data
-    edit(expected)
-    with pytest.warns(UserWarning, match="normalized again.*fold first"):
+def test_any_other_write_is_refused_and_each_advised_line_works(edit):
+    plain = nn.Linear(6, 6)
+    layer = normed(copy.deepcopy(plain), target=2)
+    before, held = snapshot(layer), layer.weight.data
+    shown = held.clone()
+    with pytest.raises(RuntimeError, match=r"Linear\.weight is computed.*raw_weights.*fold"):
         edit(held)
-    assert_same([raw(layer).data, held], [expected, expected])
-    torch.testing.assert_close(layer.weight, 2 * expected / sigma(expected))
+    assert_same([snapshot(layer), held], [before, shown])
+    edit(fold(layer).weight.data)
+    with raw_weights(layer):
+        edit(layer.weight.data)
+    edit(plain.weight.data)
+    torch.testing.assert_close(layer.weight, 2 * by_svd(plain.weight))
 
 
-def test_a_row_is_computed_from_one_read_and_written_through_another():
-    layer = normed(nn.Embedding(30, 6))
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_current_target_keeps_any_edit_exactly(edit, trained):
+    layer = normed(nn.Linear(6, 6), target="current")
+    if trained:
+        with raw_weights(layer):
+            layer.weight.data.mul_(3)
     expected = layer.weight.detach().clone()
-    expected[0] = expected.mean(0)
-    with pytest.warns(UserWarning, match="normalized again.*fold first"):
-        layer.weight.data[0] = layer.weight.mean(0)
-    torch.testing.assert_close(layer.weight, expected / sigma(expected))
+    edit(expected)
+    edit(layer.weight.data)
+    torch.testing.assert_close(layer.weight, expected)
 
 
-UNTRACED = {
-    "two operations": lambda w: w.__setitem__(0, w[[1, 2]].mean(0)),
-    "a mask": lambda w: w.__setitem__(w.abs() > 0.1, 0.1),
-    "NumPy": lambda w: w[0].copy_(torch.from_numpy(w.numpy().mean(0))),
-}
-
-
-@pytest.mark.parametrize("write", UNTRACED.values(), ids=UNTRACED)
-def test_a_partial_copy_that_may_be_in_the_normalized_scale_is_told_a_call_that_works(write):
-    plain = nn.Embedding(30, 6)
-    told, advised = normed(copy.deepcopy(plain)), normed(copy.deepcopy(plain))
-    with pytest.warns(UserWarning, match="another scale.*raw_weights"):
-        write(told.weight.data)
-    assert sigma(told.weight) == pytest.approx(1, abs=1e-4)
-    with raw_weights(advised):
-        write(advised.weight.data)
-    write(plain.weight.data)
-    torch.testing.assert_close(advised.weight, plain.weight / sigma(plain.weight))
+def test_rows_of_a_smaller_layer_are_not_copied_at_another_scale():
+    old, new = normed(nn.Embedding(100, 64)), normed(nn.Embedding(120, 64))
+    with pytest.raises(RuntimeError, match="raw_weights"):
+        new.weight.data[:100] = old.weight.data
 
 
 SCALE_FREE = {
     "pruning": lambda w: w.masked_fill_(w.abs() < w.abs().max() / 2, 0),
     "a number": lambda w: (w.norm(dim=1), w[0].fill_(0.5)),
-    "a printout": lambda w: (repr(w), w.std(), w[0].copy_(torch.ones(6))),
+    "a printout": lambda w: (repr(w), w.std(), w[0].normal_()),
     "a whole copy": lambda w: (w.norm(dim=1), w.copy_(torch.eye(30, 6))),
 }
 
 
 @pytest.mark.parametrize("write", SCALE_FREE.values(), ids=SCALE_FREE)
-def test_a_read_before_a_fill_whose_scale_is_not_in_doubt_is_not_told(write):
+def test_a_read_before_a_fill_changes_nothing(write):
     check(nn.Embedding(30, 6), "weight", calling(lambda weight: write(weight.data)), normed)
-
-
-def test_what_a_forward_computes_from_the_weight_brings_no_warning():
-    class Product(nn.Linear):
-        def forward(self, x):
-            return self.weight @ x
-
-    layer = normed(Product(6, 6))
-    layer(torch.ones(6))
-    layer.weight.data[0] = torch.ones(6)
-    assert_same(raw(layer).data[0], torch.ones(6))
 
 
 def data_times(layer):
@@ -274,7 +255,6 @@ READS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*normalized again")
 @given(
     st.lists(st.tuples(st.sampled_from(list(WRITES)), st.sampled_from(READS)), max_size=4),
     st.sampled_from([{}, {"clip": True, "target": 0.5}, {"target": "current"}]),
@@ -289,17 +269,15 @@ def test_reads_between_writes_change_nothing_and_the_hand_has_ordinary_values(st
             if reading:
                 read(layer), held.sum()
             held = held if hold else layer.weight.data
-            expected = torch.tensor(held.tolist())  # a list, as a clone would be a read
-            for each in (expected, held):
-                torch.manual_seed(number)
-                WRITES[name](each)
+            expected = torch.tensor(held.tolist())
+            with contextlib.suppress(RuntimeError):  # a refused write leaves both as they were
+                for each in (held, expected):
+                    torch.manual_seed(number)
+                    WRITES[name](each)
             assert_same(torch.tensor(held.tolist()), expected)
         return snapshot(layer)
 
-    unread = run(False)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*another scale")  # which only a read may bring
-        assert_same(run(True), unread)
+    assert_same(run(True), run(False))
 
 
 def test_copying_one_layers_weight_into_another():
@@ -328,6 +306,14 @@ def in_forward(layer):
     layer(torch.ones(5))
 
 
+def masked_in_forward(layer):
+    def mask(layer, _):
+        layer.weight.data *= torch.eye(5)
+
+    layer.register_forward_pre_hook(mask)
+    layer(torch.ones(5))
+
+
 def by_a_helper_in_forward(layer):
     def clamp(outer):
         outer.layer.weight.data.clamp_(-0.01, 0.01)
@@ -351,12 +337,12 @@ def through_numpy(layer):
 
 
 @pytest.mark.parametrize(
-    "write", [in_forward, by_a_helper_in_forward, with_gradients, through_numpy]
+    "write", [in_forward, masked_in_forward, by_a_helper_in_forward, with_gradients, through_numpy]
 )
-def test_a_write_that_cannot_take_effect_is_told(write):
+def test_a_write_that_cannot_take_effect_is_refused(write):
     layer = normed(Clamping(5, 5))
     before = snapshot(layer)
-    with pytest.warns(UserWarning, match=r"Clamping\.weight is computed.*raw_weights"):
+    with pytest.raises(RuntimeError, match=r"Clamping\.weight is computed.*raw_weights"):
         write(layer)
     assert_same(snapshot(layer), before)
 
@@ -366,7 +352,7 @@ def test_an_old_value_does_not_overwrite_the_trained_weight():
     kept = layer.weight.detach()
     raw(layer).data.add_(0.1)
     before = snapshot(layer)
-    with pytest.warns(UserWarning, match="after it was read and then changed"):
+    with pytest.raises(RuntimeError, match="read before it last changed"):
         kept.lerp_(layer.weight.detach(), 0.5)
     assert_same(snapshot(layer), before)
 
@@ -522,8 +508,25 @@ def test_a_weight_goes_wherever_a_tensor_does():
     assert_same(weight.grad, 2 * weight)
 
 
-def test_an_edit_that_is_made_on_a_copy_and_assigned_is_told():
+def test_a_whole_copy_is_the_new_raw_weight_whatever_it_was_computed_from():
     layer = normed(nn.Linear(30, 30))
-    with pytest.warns(UserWarning, match="normalized again.*fold first"):
-        layer.weight.data = layer.weight.data.clone() + 0.05
-    assert sigma(layer.weight) == pytest.approx(1, abs=1e-3)
+    layer.weight.data = given = layer.weight.data.clone() + 0.05
+    torch.testing.assert_close(layer.weight, by_svd(given))
+
+
+@pytest.mark.parametrize("after", range(0, 400, 7))
+def test_an_interrupted_initialiser_leaves_the_layer_normalized(after):
+    layer, calls = normed(nn.Linear(70, 70)), itertools.count()
+    weight = layer.weight
+
+    def interrupt(frame, event, _):
+        if "normparam" in frame.f_code.co_filename and next(calls) == after:
+            raise KeyboardInterrupt
+
+    sys.settrace(interrupt)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            nn.init.normal_(weight)
+    finally:
+        sys.settrace(None)
+    assert sigma(layer(torch.eye(70)) - layer.bias) == pytest.approx(1, abs=1e-3)

@@ -18,14 +18,16 @@ from normparam.diagnostics.audit.replica_run import Finding, run_replica, struct
 from normparam.diagnostics.lipschitz.bound import empirical_bound, lipschitz_bound
 from normparam.diagnostics.normalized import normalized_in
 from normparam.linalg.exact import spectrum, true_norm
-from normparam.spectral.estimates import STALE
 from normparam.spectral.norm import Norm
 from normparam.weights.computed import computed_in
-from normparam.weights.members import evaluate
+from normparam.weights.members import evaluate, up_to_date
 from normparam.weights.naming import join
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+STALE = 1.05
+"""State is called stale when the layer's norm is this many times its target."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def _norms(model: nn.Module) -> Iterator[tuple[NormedLayer, bool]]:
     """Each normalized tensor or chunk, and whether the norm is ours."""
     for path, layer, name, steps, at, spec, targets in normalized_in(model):
         plist, dim = lists_of(layer).get(name), spec.single.dim
-        weight = computed_in(layer)[name].read() if plist is None else evaluate(plist, at + 1)
+        with up_to_date([plist] if plist else []):
+            weight = computed_in(layer)[name].read() if plist is None else evaluate(plist, at + 1)
         for index, (block, target) in enumerate(zip(spec.blocks(weight), targets, strict=True)):
             label = join(path, name) + (f"[{index}]" if spec.chunks > 1 else "")
             norm = true_norm(block, dim, spec.conv)

@@ -48,7 +48,10 @@ def _visit(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         for key, argument in graphs.named_arguments(node).items()
     }
     call = Call(named, result, lambda first: function(first, *args[1:], **kwargs))
-    varying = Varying(result, RULES[name](call))
+    parts = [values[other] for other in node.all_input_nodes if isinstance(values[other], Varying)]
+    varying = Varying(
+        result, RULES[name](call), inputs=frozenset().union(*(p.inputs for p in parts))
+    )
     if varying.bound < math.inf and (shape := coupling.shape_after(name, call)):
         varying.shape, varying.bound = shape, min(varying.bound, coupling.radius(shape))
     if name == "pad" and named["mode"] != "constant" and min(named["pad"]) >= 0:
@@ -67,8 +70,10 @@ def _ancestors(outputs: list[Any]) -> set[fx.Node]:
 
 
 @autocast_off()
-def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
+def lipschitz_bound(model: nn.Module, example_input: Tensor | tuple[Tensor, ...]) -> float:
     """An L such that `|f(a) - f(b)| <= L * |a - b|`, in the 2-norm, for the model in eval mode.
+
+    Several inputs, given as a tuple, count as one vector.
 
     It holds for all inputs of the example's shape, in exact arithmetic. Consecutive Linear layers
     are bounded together, where the activations between them never fall. Any other operation is
@@ -82,22 +87,25 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor) -> float:
     >>> round(lipschitz_bound(nn.Sequential(layer, nn.Sigmoid()), torch.ones(1, 2)), 6)
     1.5
     """
-    if not _is_real(example_input) or example_input.numel() == 0:
+    examples = example_input if isinstance(example_input, tuple) else (example_input,)
+    if not examples or not all(_is_real(each) and each.numel() for each in examples):
         raise TypeError(
-            "example_input is not a floating-point tensor with entries. Pass one; for token ids, "
-            "bound the part of the model after the embedding."
+            "example_input is not a floating-point tensor with entries. Pass one, or a tuple of "
+            "them; for token ids, bound the part of the model after the embedding."
         )
     plain = independent_copy(model, plain=True).eval()
     with torch.no_grad():
         try:
-            graph, values, source, outputs = graphs.trace(plain, example_input.detach().clone())
+            graph, values, sources, outputs = graphs.trace(
+                plain, [t.detach().clone() for t in examples]
+            )
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"The model cannot be traced on this input ({reason}). Check the input's shape, "
                 "and that forward does not branch on a tensor's values."
             ) from error
-        values[source] = Varying(values[source], 1.0)
+        values |= {node: Varying(values[node], 1.0, inputs=frozenset([node])) for node in sources}
         needed = _ancestors(outputs)
         for node in (node for node in graph.nodes if node in needed and node not in values):
             try:

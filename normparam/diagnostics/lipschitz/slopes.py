@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,6 +43,17 @@ class Varying:
     """If padding made it: of what, by how much, and in which mode."""
     shape: Ellipsoid | None = None
     """The ellipsoid that its change lies in, if one is known: see `coupling`."""
+    inputs: frozenset[object] = frozenset()
+    """Which of the model's inputs it depends on."""
+
+
+def side_by_side(values: Iterable[object]) -> float:
+    """The bound of a concatenation. Parts that share no input cannot all change fastest."""
+    parts = [each for each in values if isinstance(each, Varying)]
+    inputs = {each for part in parts for each in part.inputs}
+    return max(
+        (math.hypot(*[p.bound for p in parts if each in p.inputs]) for each in inputs), default=0.0
+    )
 
 
 @dataclass
@@ -262,7 +273,7 @@ RULES: dict[str, Callable[[Call], float]] = {
     **dict.fromkeys(("batch_norm", "_native_batch_norm_legit_no_training"), _batch_norm),
     **dict.fromkeys(
         ("cat", "concat", "concatenate", "stack"),
-        lambda call: math.hypot(*[t.bound for t in call.args["tensors"] if isinstance(t, Varying)]),
+        lambda call: side_by_side(call.args["tensors"]),
     ),
     "rsub": lambda call: _add(call, "self", "other"),
     "mul": _multiply,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.frames import is_in_forward, is_list_running
 from normparam._torch.lists import lists_of
-from normparam._torch.modules import children_of
-from normparam.spectral.base import Parametrization
+from normparam._torch.modules import buffers_of, children_of
+from normparam._torch.runtime import never_traced
+from normparam._undo import Undo
+from normparam.spectral.base import NOTHING, Parametrization
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync import (
     gradients,
@@ -24,6 +27,7 @@ from normparam.spectral.sync import (
     writes,
 )
 from normparam.spectral.sync.registry import registry
+from normparam.weights.members import up_to_date
 
 
 class Follower:
@@ -39,7 +43,8 @@ class Follower:
 
     def placed(self, member: Parametrization, originals: Sequence[Tensor]) -> None:
         record = registry.record_of(member)
-        record.raw_ids = set(map(id, originals))
+        record.raw_ids, record.is_doubted = set(map(id, originals)), True
+        record.vectors_id = id(buffers_of(member).get("vectors"))
         record.follows = isinstance(member, Norm) and member.tracks and member.auto_advance
         registry.forget_matches()
         if record.follows:
@@ -47,7 +52,9 @@ class Follower:
         gradients.watch(record, originals)
 
     def loaded(self, member: Parametrization) -> None:
-        gradients.expect_moves(registry.record_of(member))
+        record = registry.record_of(member)
+        record.is_doubted = record.is_loaded = True
+        gradients.expect_moves(record)
         loaders.note_load(member)
 
     def needs_state(self, member: Parametrization) -> None:
@@ -71,20 +78,33 @@ class Follower:
     def raw_written(self, plist: ParametrizationList) -> None:
         ties.refit_users(plist)
 
-    def used(self, plist: ParametrizationList) -> None:
+    @never_traced
+    def used(self, plist: ParametrizationList) -> contextlib.AbstractContextManager[object]:
+        undo = None
         for member in children_of(plist).values():
             if record := registry.records.get(member):
-                untrained.note_use(record, plist)
                 if record.unwatched:
                     writes.check_unwatched(record, plist)
+                if record.follows:
+                    undo = untrained.before_use(record, member, plist)
+        return undo or NOTHING
 
-    def handed_out(self, layer: nn.Module, name: str, value: Tensor) -> Tensor:
+    def lend(self, member: Parametrization, undo: Undo, always: bool) -> None:
+        if isinstance(member, Norm):
+            untrained.lend(member, undo, always)
+
+    def runs_unseen(self) -> None:
+        untrained.on_trace()
+
+    def handed_out(
+        self, layer: nn.Module, name: str, read: Callable[[ParametrizationList], Tensor]
+    ) -> Tensor:
         plist = lists_of(layer)[name]
         if (record := writes.record_of(plist)) is None:
-            return value
+            return read(plist)
         writes.check_unwatched(record, plist)
-        if in_forward := is_in_forward():
-            self.used(plist)
+        with self.used(plist) if (in_forward := is_in_forward()) else up_to_date([plist]):
+            value = read(plist)
         return writes.handed_out(record, layer, name, value, in_forward)
 
     def is_own_value(self, plist: ParametrizationList, value: Tensor) -> bool:

@@ -35,7 +35,7 @@ def note_step(record: Record) -> None:
 
 def expect_moves(record: Record) -> None:
     """Have backward passes advance the norm until the next step: a loaded run may have none."""
-    record.passes, record.stepped_by = 0, "nobody"
+    record.passes, record.is_listed, record.began_at = 0, False, registry.steps
     record.recent.extend([0] * 8)
 
 
@@ -48,7 +48,7 @@ def _on_gradient(record: Record, at: int, _: Tensor) -> None:
     member = record.member()
     if member is None or (place := member.place()) is None:
         return
-    record.since_trained = 0
+    untrained.note_trained(record)
     record.passes += 1
     version = version_of(originals_of(place[0])[at])
     written = record.versions.get(at, version) != version
@@ -66,6 +66,7 @@ def _advance_suspects() -> None:
         records, registry.suspects = list(dict.fromkeys(registry.suspects)), []
     if records:
         # Gradients also pass through weights that are frozen by being left out of the optimizer.
-        Norm.advance_all(norms_of([r for r in records if r.stepped_by != "others"]), "gradient")
-        Norm.advance_all(norms_of([r for r in records if r.stepped_by == "others"]), "other")
+        passed = [r for r in records if not r.is_listed and registry.steps > r.began_at]
+        Norm.advance_all(norms_of([r for r in records if r not in passed]), "gradient")
+        Norm.advance_all(norms_of(passed), "other")
         untrained.tick()

@@ -16,7 +16,10 @@ from normparam._torch.hooks import after_load
 from normparam._torch.lists import originals_of
 from normparam._torch.modules import children_of
 from normparam._torch.runtime import version_of
+from normparam.linalg.state import JUMP
 from normparam.spectral.base import Parametrization
+from normparam.spectral.norm import Norm
+from normparam.spectral.sync import untrained
 from normparam.spectral.sync.registry import registry
 
 
@@ -38,6 +41,9 @@ def note_load(member: Parametrization) -> None:
                 loaded, record.loaded_versions = record.loaded_versions, None
                 if loaded is not None and loaded != _versions(each):
                     each.refit()
+        # Compiled inference has no first use that could catch up.
+        norms = (each for each in model.modules() if isinstance(each, Norm) and not each.training)
+        untrained.catch_up(untrained.jobs_of(norms), JUMP["other"], owed=False)
 
     handle = after_load(root, refit)
 

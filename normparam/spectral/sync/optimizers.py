@@ -58,8 +58,9 @@ def _matched(optimizer: Optimizer) -> list[Record]:
             member = record.member() if record.follows else None
             place = None if member is None else member.place()
             own = [ranks[id(p)] for p in place[0].parameters() if id(p) in ranks] if place else []
-            if own:
+            if own and place and isinstance(member, Norm):
                 found[record] = min(own)
+                untrained.note_own(record, member, place[0])
         known.matches = sorted(found, key=found.__getitem__)
         # FSDP2 swaps a layer's parameters in and out, so a miss may not be one next time.
         known.parameter_ids = None if any(map(is_sharded, parameters)) else ids
@@ -80,22 +81,22 @@ def _advance(optimizer: Optimizer, leaving: Sequence[Optimizer] = ()) -> None:
     """Advance the optimizer's norms, but for those that the optimizers around it will."""
     left = {record for other in leaving for record in _matched(other)}
     trained: list[Norm] = []
-    listed: list[Norm] = []
     for record in _matched(optimizer):
         norm: Any = record.member()
         if norm is None or record in left:
             continue
         gradients.note_step(record)
-        record.stepped_by, record.since_trained = "own", 0
-        (trained if _has_gradient(norm) else listed).append(norm)
+        record.is_listed = True
+        if _has_gradient(norm):
+            untrained.note_trained(record)
+            trained.append(norm)
         record.steps_due = record.steps_due + 1 if norm.stage == "due" else 0
         if record.steps_due == _PATIENCE and record.recent[-1]:
-            record.tell(
-                "is compiled under FSDP1, where its spectral norm cannot advance. Use "
-                "fully_shard, or leave this layer out of torch.compile."
+            raise RuntimeError(
+                f"{norm.label} is compiled under FSDP1, where its spectral norm cannot advance. "
+                "Use fully_shard, or leave this layer out of torch.compile."
             )
     Norm.advance_all(trained, "optimizer")
-    Norm.advance_all(listed, "other")
 
 
 def advance_once(optimizer: Optimizer, step: object) -> None:
@@ -115,7 +116,8 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if served is not kwargs:
         _advance(optimizer, leaving=[each for each in outer if isinstance(each, Optimizer)])
     if not outer:
-        untrained.tick(by_optimizer=True)
+        registry.steps += 1
+        untrained.tick()
 
 
 @uncompiled

@@ -15,9 +15,10 @@ from normparam._torch import layer_class
 from normparam._torch.frames import registration
 from normparam._torch.lists import lists_of, originals_of
 from normparam._torch.modules import parameters_of
+from normparam._torch.runtime import never_traced
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.layer import share
-from normparam.spectral.sync import ties, writes
+from normparam.spectral.sync import ties
 
 
 def bind_if_registering(member: Parametrization) -> bool:
@@ -30,6 +31,7 @@ def bind_if_registering(member: Parametrization) -> bool:
     return True
 
 
+@never_traced
 def _on_module(parent: nn.Module, key: str, child: nn.Module | None) -> None:
     """Finish a registration: torch is now putting a member, or its new list, into the layer."""
     appending = isinstance(parent, ParametrizationList)
@@ -41,14 +43,13 @@ def _on_module(parent: nn.Module, key: str, child: nn.Module | None) -> None:
         return  # a new list under construction: the layer is untouched so far
     if not appending and (key != site.name or plist[0] is not site.member):
         return
-    if record := writes.record_of(plist):
-        record.taken_out = False  # torch has just tried the new member on the weight
     if isinstance(site.member, Parametrization):
         site.member.settle_in(plist, originals_of(plist))
     if isinstance(site.member, Parametrization) or layer_class.is_shared(site.layer):
         share(site.layer, site.name)
 
 
+@never_traced
 def _on_parameter(parent: nn.Module, key: str, parameter: nn.Parameter | None) -> None:
     """Follow a raw tensor that is being replaced, by tying or by `load_state_dict(assign=True)`."""
     ties.note_registration(parent, parameter)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -27,8 +26,8 @@ class Record:
     raw_ids: set[int] = field(default_factory=set)
     follows: bool = False
     """It is a norm that advances by itself."""
-    told: bool = False
-    """The user has been told that it cannot be followed, or has shown that they know."""
+    is_called: bool = False
+    """The user advances it with `advance_buffers`."""
     # gradients.py
     hooks: list[RemovableHandle] = field(default_factory=list)
     versions: dict[int, int] = field(default_factory=dict)
@@ -37,41 +36,32 @@ class Record:
     recent: collections.deque[int] = field(default_factory=lambda: collections.deque([0], 8))
     """How many came before each of its last steps."""
     # optimizers.py
-    stepped_by: Literal["nobody", "others", "own"] = "nobody"
-    """Which optimizers have stepped since it was built or loaded: any that lists it?"""
+    began_at: int = 0
+    """How many steps optimizers had taken when it was built or loaded."""
+    is_listed: bool = False
+    """Whether one that lists it has stepped since."""
     steps_due: int = 0
     # untrained.py
-    since_trained: float = math.inf
-    since_looked: int = 0
-    used_on: int | None = None
-    """The id of the raw tensor that the layer has run on since the last step, if it has run."""
-    outside_uses: int = 0
-    checksum: float | None = None
-    shard_moved: bool = False
-    # on_eval.py
+    trained_at: float = -math.inf
+    """The tick at which it last had a gradient or an optimizer's step."""
+    checked_at: tuple[int, int, object] | None = None
+    """The tick, the raw tensor's version and the call, when its state was last compared with it."""
+    is_doubted: bool = True
+    """Its next use must compare them, though it may be trained."""
+    is_loaded: bool = True
+    """It has been neither used nor trained since it was built or loaded."""
+    vectors_id: int = 0
     displaced: bool = False
-    """`eval()` found another weight than the one that was being trained."""
-    stale: bool = False
-    """`eval()` has warned that the state does not fit."""
+    """In eval mode it has had another weight than the one that was being trained."""
     # loaders.py
     loaded_versions: list[int] | None = None
     # writes.py
     unwatched: tuple[Tensor, Tensor] | None = None
     """Memory that was handed out with no way to see writes, and a copy of it."""
-    results: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
-    """The memory of each tensor that one operation has computed from the weight."""
-    taken_out: bool = False
-    """The weight's values have been taken out since it was written. That decides only a warning."""
 
     def unhook(self) -> None:
         for hook in self.hooks:
             hook.remove()
-
-    def tell(self, message: str) -> None:
-        """Warn, unless that has been done."""
-        if not self.told and (member := self.member()) is not None:
-            self.told = True
-            warnings.warn(f"{member.label} {message}", stacklevel=2)
 
 
 @dataclass
@@ -94,6 +84,10 @@ class Registry:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.records = weakref.WeakKeyDictionary[nn.Module, Record]()
+        self.steps, self.ticks = 0, 0
+        """How many steps all optimizers have taken; and with those of hand-written loops."""
+        self.has_unseen_uses = False
+        """Whether some norm runs compiled or in replicas, where its uses cannot be seen."""
         self.optimizers = weakref.WeakKeyDictionary[Optimizer, OptimizerRecord]()
         self.suspects: list[Record] = []
         """To be advanced when the backward pass ends."""
@@ -117,7 +111,7 @@ class Registry:
             if (record := self.records.get(member)) is None:
                 # The raw tensor may outlive the member, as it does when the norm is removed.
                 record = Record(weakref.ref(member, lambda _: record.unhook()))  # type: ignore[union-attr]
-                self.records[member] = record
+                self.records[member], record.began_at = record, self.steps
             return record
 
     def optimizer_record(self, optimizer: Optimizer) -> OptimizerRecord:
@@ -141,9 +135,3 @@ registry = Registry()
 def norms_of(records: list[Record]) -> list[Norm]:
     """The norms of these records that are still alive."""
     return [norm for record in records if isinstance(norm := record.member(), Norm)]
-
-
-def note_advanced(norm: nn.Module) -> None:
-    """The user advances `norm`, and needs no reminder."""
-    if record := registry.records.get(norm):
-        record.told = True

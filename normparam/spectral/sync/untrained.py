@@ -1,123 +1,198 @@
 """Following weights that no optimizer trains: target networks, EMAs and copies.
 
-Any training step is a tick. A norm whose layer has run since the last tick takes the same masked
-step as a trained one. Any other, idle or compiled, is looked at on a fixed interval.
+Any training step is a tick. Beside a training run, such a norm catches up before each eager call
+of its model; elsewhere, before the first after a load or `eval()`. That changes nothing where the
+weight has not moved, so a checkpointed segment is recomputed with the same state.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from normparam._torch.frames import export_call_once, outermost_call, running_modules
 from normparam._torch.lists import lone_member, originals_of
-from normparam._torch.modules import parameters_of
-from normparam._torch.runtime import has_values, is_capturing
-from normparam._torch.wrappers import is_flattened, is_sharded, local
-from normparam.linalg.batched import Job, gaps
-from normparam.linalg.matrix import read_all
-from normparam.linalg.state import STILL
+from normparam._torch.modules import buffers_of
+from normparam._torch.runtime import (
+    PLAIN,
+    has_values,
+    is_capturing,
+    is_wrapped,
+    unobserved,
+    unwrapped_values,
+    version_of,
+)
+from normparam._torch.wrappers import is_flattened, is_fsdp_managed
+from normparam._undo import Undo
+from normparam.linalg.batched import Job, caught_up, gaps, store
+from normparam.linalg.state import JUMP, STILL
+from normparam.spectral.external_state import jobs_outside
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync.registry import Record, registry
 
-CATCH_UP = 4
-"""The iterations of a step that stands in for several."""
-_INTERVAL = 4
 _TRAINED_FOR = 32  # ticks after its own last step, as a GAN's generator is between the critic's
-_PATIENCE = 8
-_OUTSIDE = (
-    "runs on tensors that are held outside its module, where spectral norm cannot follow them. "
-    "After each change to them, call normparam.advance(module, tensors=those), with their dict or "
-    "TensorDict. In TorchRL: advance(loss.qvalue_network, tensors=loss.qvalue_network_params), and "
-    "the same for its target."
-)
+_STALE = 5e-3  # over a cast to bfloat16
 
 
-def note_use(record: Record, plist: ParametrizationList) -> None:
-    """The layer runs, on the raw tensor that the list has at this moment."""
-    record.used_on = id(parameters_of(plist).get("original"))
+def note_own(record: Record, norm: Norm, plist: ParametrizationList) -> None:
+    """The tensors that the layer holds now are its own. Some loaders replace them unseen."""
+    record.raw_ids, record.vectors_id = set(map(id, originals_of(plist))), id(norm.vectors)
 
 
-def tell_if_shard_moved(record: Record) -> None:
-    """Warn if a sharded weight has changed.
-
-    Advancing it is a collective call, which the other ranks may not make.
-    """
-    if record.shard_moved:
-        record.tell(
-            "is sharded, and is moved by something other than an optimizer, which its spectral "
-            "norm cannot follow alone. Call normparam.advance(model) on all ranks after a change."
-        )
+def note_trained(record: Record) -> None:
+    record.trained_at, record.is_doubted, record.is_loaded = registry.ticks, False, False
 
 
-def _check_shard(record: Record, plist: ParametrizationList) -> None:
-    part = local(originals_of(plist)[-1]).detach()
-    if not record.told and has_values(part):
-        before, record.checksum = record.checksum, float(part.abs().sum())
-        record.shard_moved |= before is not None and before != record.checksum
+def _now(record: Record, raw: Tensor) -> tuple[int, int, object]:
+    # A copy through `.data` leaves no trace, so beside a training run each call must look.
+    call = outermost_call() if registry.steps > record.began_at else None
+    return registry.ticks, 0 if raw.is_inference() else version_of(raw), call
 
 
-def _can_advance(norm: Norm, plist: ParametrizationList) -> bool:
-    """Its owner may have freed the weight, or cut it down to another shape."""
-    if not norm.follows or norm.stage == "empty" or not has_values(norm.vectors):
-        return False
-    if is_flattened(plist):
-        return True  # which makes it due
-    if not all(has_values(raw) and not is_sharded(raw) for raw in originals_of(plist)):
-        return False
-    return lone_member(plist) is not norm or norm.spec.fits(plist.original, norm.vectors)
+def _is_own(record: Record, plist: ParametrizationList, raw: Tensor) -> bool:
+    return id(raw) in record.raw_ids or is_fsdp_managed(plist)
 
 
-def _look(norms: list[Norm]) -> None:
-    """Catch up with those that have moved. It takes one pass over each, and one read for all."""
+def _is_due(record: Record, raw: Tensor) -> bool:
+    is_trained = registry.ticks - record.trained_at <= _TRAINED_FOR
+    return record.is_doubted or not (is_trained or record.checked_at == _now(record, raw))
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN and not is_wrapped(tensor) and has_values(tensor)
+
+
+def jobs_of(norms: Iterable[Norm]) -> dict[Norm, Job]:
+    """For those that follow, and whose weight is whole. Its owner may have sharded or freed it."""
     jobs: dict[Norm, Job] = {}
     for norm in norms:
+        place = norm.place() if norm.follows and norm.stage == "ready" else None
+        if place is None or is_flattened(plist := place[0]):
+            continue
+        if not all(map(_is_ordinary, (*originals_of(plist), *norm.state()))):
+            continue
+        if lone_member(plist) is norm:
+            if norm.spec.fits(plist.original, norm.vectors):
+                jobs[norm] = norm.job(plist.original.detach())
+            continue
         # Another author's parametrization may fail on a model that its owner is not using.
         with contextlib.suppress(Exception):
             jobs |= Norm.jobs([norm])
-    found = zip(jobs, read_all(gaps(list(jobs.values()))), strict=True)
-    Norm.advance_all([norm for norm, gap in found if gap > STILL], "other", CATCH_UP)
+    return jobs
 
 
-def tick(by_optimizer: bool = False) -> None:
+def catch_up(jobs: dict[Any, Job], least: float = STILL, owed: bool = True) -> set[Any]:
+    """Bring their state up to date in place. Returns those whose weight had moved."""
+    with registry.lock:
+        states = unobserved(lambda: caught_up(jobs, least, owed)) if jobs else {}
+        unobserved(lambda: store([jobs[key].state for key in states], states.values()))
+    return set(states)
+
+
+def lend(norm: Norm, undo: Undo, always: bool = False) -> None:
+    """Until `undo`, give the norm state that is up to date. A mere read must not change a run."""
+    record, place = registry.records.get(norm), norm.place()
+    if record is None or place is None or not record.follows or is_flattened(place[0]):
+        return
+    raw = originals_of(place[0])[-1]
+    is_wanted = always or not _is_own(record, place[0], raw) or _is_due(record, raw)
+    if is_wanted and _is_ordinary(raw) and not is_capturing():
+        owed = not (always or record.is_loaded)
+        for state in unobserved(lambda: caught_up(jobs_of([norm]), owed=owed)).values():
+            own = buffers_of(norm)
+            undo.add(own.update, {name: own[name] for name in state._fields})
+            own.update(state._asdict())
+
+
+def _due_in(model: nn.Module) -> dict[Norm, Record] | None:
+    """The model's norms, if all of them are to be checked."""
+    found = {}
+    for norm in (each for each in model.modules() if isinstance(each, Norm)):
+        record, place = registry.records.get(norm), norm.place()
+        if record and record.follows and place and not is_flattened(place[0]):
+            raw = originals_of(place[0])[-1]
+            if not (_is_own(record, place[0], raw) and _is_due(record, raw)):
+                return None
+            found[norm] = record
+    return found
+
+
+def _check_together(norm: Norm, record: Record, raw: Tensor) -> None:
+    """With all the norms of the largest running module that has no others, in one batch."""
+    groups = (due for due in map(_due_in, running_modules()) if due and norm in due)
+    records = next(groups, {norm: record})
+    jobs = unobserved(lambda: jobs_of(records))
+    # A run that has been resumed must not take a step that the whole run did not.
+    is_training = norm.training and raw.requires_grad and torch.is_grad_enabled()
+    least = JUMP["gradient"] if record.is_loaded and is_training else STILL
+    moved = catch_up(jobs, least, owed=not record.is_loaded)
+    for each in {norm, *jobs}:
+        own, place = records[each], each.place()
+        own.checked_at = place and _now(own, originals_of(place[0])[-1])
+        own.is_doubted = own.is_loaded = False
+        own.displaced |= each in moved and not each.training
+
+
+def _refuse_if_stale(norm: Norm) -> None:
+    """Under `vmap` over the weights, there is nowhere to keep new state."""
+    with torch.no_grad():
+        found = [unwrapped_values(gap)[0] for gap in gaps([*Norm.jobs([norm]).values()], False)]
+    if unobserved(lambda: any(bool((gap > _STALE).any()) for gap in found)):
+        raise RuntimeError(
+            f"{norm.label} runs under vmap on weights that have changed, where its spectral norm "
+            "cannot follow them. After each change, call normparam.advance(module, tensors=those), "
+            "with their dict or TensorDict. In TorchRL: advance(loss.qvalue_network, "
+            "tensors=loss.qvalue_network_params), and the same for its target."
+        )
+
+
+def before_use(record: Record, norm: Norm, plist: ParametrizationList) -> Undo | None:
+    """The layer is about to apply its weight. Returns what is to be undone after that."""
+    if is_flattened(plist):  # FSDP1 shows the weight to the forward alone
+        if norm.stage == "ready" and _is_due(record, norm.vectors) and not record.is_loaded:
+            Norm.jobs([norm])  # which makes it due
+        record.checked_at = _now(record, norm.vectors)
+        record.is_doubted = record.is_loaded = False
+        return None
+    is_own = _is_own(record, plist, raw := originals_of(plist)[-1])
+    if (is_own and not _is_due(record, raw)) or is_capturing():
+        return None
+    if not _is_ordinary(raw):
+        if type(raw) in PLAIN and unwrapped_values(raw)[1] and not record.is_called:
+            _refuse_if_stale(norm)
+    elif is_own:
+        _check_together(norm, record, raw)
+    elif id(norm.vectors) != record.vectors_id and 0 not in norm.vectors.stride():
+        catch_up(unobserved(lambda: jobs_of([norm])))  # the state has come with the weight
+    else:
+        lend(norm, undo := Undo())
+        return undo
+    return None
+
+
+def on_trace() -> None:
+    """A norm is being compiled, or exported with the state that it has."""
+    if (call := export_call_once()) is None:
+        registry.has_unseen_uses = True
+    elif (tensors := call[1]) is not None:
+        jobs = unobserved(lambda: jobs_outside(call[0], tensors))
+        own = {path: job for path, job in jobs.items() if _is_ordinary(job.weight)}
+        catch_up(
+            {p: j for p, j in own.items() if call[0].get_submodule(p).auto_advance}, owed=False
+        )
+
+
+def tick() -> None:
     """Some model has just been trained."""
-    used: list[Norm] = []
-    unseen: list[Norm] = []
-    outside: list[Record] = []
-    for record in registry.all_records():
-        used_on, record.used_on = record.used_on, None
-        record.since_trained += 1
-        if by_optimizer and record.stepped_by == "nobody":
-            record.stepped_by = "others"
-        if not record.follows or record.since_trained <= _TRAINED_FOR or is_capturing():
-            continue
-        norm: Any = record.member()
-        record.since_looked += 1
-        is_time = record.since_looked >= _INTERVAL
-        if norm is None or not (used_on or is_time) or (place := norm.place()) is None:
-            continue
-        plist = place[0]
-        if not is_flattened(plist) and is_sharded(originals_of(plist)[-1]):
-            if is_time or record.checksum is None:
-                record.since_looked = 0
-                _check_shard(record, plist)
-            if used_on:
-                tell_if_shard_moved(record)
-            continue
-        record.since_looked = 0
-        if (
-            used_on
-            and not is_flattened(plist)
-            and used_on != id(parameters_of(plist).get("original"))
-        ):
-            record.outside_uses += 1
-            outside += [record] * (record.outside_uses >= _PATIENCE and not record.told)
-        elif _can_advance(norm, plist):
-            (used if used_on else unseen).append(norm)
-    Norm.advance_all(used, "other")
-    _look(unseen)
-    for record in outside[1:]:  # one warning speaks for a whole model
-        record.told = True
-    for record in outside[:1]:
-        record.tell(_OUTSIDE)
+    unseen = []
+    for record in registry.all_records() if registry.has_unseen_uses and not is_capturing() else ():
+        is_seen = record.checked_at is not None and record.checked_at[0] == registry.ticks
+        if record.follows and not is_seen and registry.ticks - record.trained_at > _TRAINED_FOR:
+            unseen.append(record.member())
+    catch_up(jobs_of(norm for norm in unseen if isinstance(norm, Norm)))
+    registry.ticks += 1
