@@ -53,6 +53,11 @@ def is_eager(tensor: Tensor) -> bool:
     return not is_observed() and type(tensor) in PLAIN and not _batched(tensor)
 
 
+def is_tracing_for_onnx() -> bool:
+    """Whether `torch.onnx.export(dynamo=False)` is running, which knows few operations."""
+    return _tracing() and torch.onnx.is_in_onnx_export()
+
+
 def is_capturing() -> bool:
     """Whether a CUDA graph is being recorded."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -15,11 +15,12 @@ from normparam._checks import check_count, check_flag, check_positive, not_allow
 from normparam._torch.buffers import steady
 from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
-from normparam._torch.runtime import is_eager, when_traced
+from normparam._torch.runtime import is_eager, is_tracing_for_onnx, unobserved, when_traced
 from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
 from normparam.linalg import gradient, restating
 from normparam.linalg.batched import Job, gaps, step_in_place
+from normparam.linalg.chunks import spread
 from normparam.linalg.estimate import Sigma
 from normparam.linalg.matrix import real_dtype, working_dtype
 from normparam.linalg.proofs import load_solvers
@@ -168,8 +169,13 @@ class Norm(Parametrization):
             self._get_ready(weight)
         if is_sharded(weight):
             return sharded_like(Norm.forward(self, whole(weight)), weight)
+        if is_tracing_for_onnx():
+            return weight * unobserved(lambda: self._factors(weight.detach()))
         vectors, target, correction = self._read(weight)
         return self.spec.apply(weight, vectors, target, correction, self.moderate)
+
+    def _factors(self, weight: Tensor) -> Tensor:
+        return spread(self.factor(weight), weight, self.spec.dim).to(weight.real.dtype)
 
     def _forward_unbound(self, weight: Tensor) -> Tensor:
         if self._goal is None or self.learnable:

@@ -1,5 +1,6 @@
 """Compiled training, with inductor, and export."""
 
+import contextlib
 import copy
 import io
 
@@ -24,7 +25,7 @@ from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.func import functional_call
 from versions import needs_torchscript
 
-from normparam import ModelAverage, fold
+from normparam import ModelAverage, NormMonitor, advance, fold, norms
 from normparam.functional import advance_buffers
 
 
@@ -212,6 +213,92 @@ def test_a_folded_model_scripts():
     torch.jit.save(torch.jit.script(plain), file)
     assert b"normparam" not in file.getvalue()
     torch.testing.assert_close(torch.jit.script(plain)(images(1)), model(images(1)))
+
+
+def test_compiled_autograd_by_its_public_setting():
+    results = []
+    for compiling in (False, True):
+        model = mlp(80)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x, y, model=model):
+            (model(x) - y).square().mean().backward()
+
+        with torch._dynamo.config.patch(compiled_autograd=compiling):
+            run = torch.compile(step, backend="aot_eager") if compiling else step
+            for number in range(4):
+                optimizer.zero_grad()
+                run(*batch(number))
+                optimizer.step()
+        results.append(model)
+    assert_same_layers(*results)
+
+
+def whole_step(model):
+    monitor, parameters = NormMonitor(model), dict(model.named_parameters())
+
+    def step(x):
+        loss = objective(model(x)) + 0.1 * sum(each.sum() for each in monitor().values())
+        gradients = torch.autograd.grad(loss, list(parameters.values()))
+        with torch.no_grad():
+            for parameter, gradient in zip(parameters.values(), gradients, strict=True):
+                parameter.sub_(0.1 * gradient)
+        advance(model)
+        return loss.detach(), norms(model)
+
+    return step
+
+
+def update_only(model):
+    """All of a step but its backward pass, which torch 2.9 cannot put in a graph."""
+    monitor = NormMonitor(model)
+
+    @torch.no_grad()
+    def step(x):
+        loss = objective(model(x)) + sum(each.sum() for each in monitor().values())
+        for parameter in model.parameters():
+            parameter.sub_(0.01 * loss * parameter.sin())
+        advance(model)
+        return loss, norms(model)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        ("power", "inductor"),
+        *(pytest.param(k, "aot_eager", marks=pytest.mark.slow) for k in KINDS if k != "power"),
+    ],
+)
+def test_a_whole_step_compiles_once_and_agrees_with_the_eager_one(kind, backend):
+    can_trace = hasattr(torch._dynamo.config, "trace_autograd_ops")
+    make, settings = (whole_step, {"trace_autograd_ops": True}) if can_trace else (update_only, {})
+    eager, model, counter = build(kind), build(kind), CompileCounterWithBackend(backend)
+    expected = make(eager)
+    with torch._dynamo.config.patch(settings):
+        step = torch.compile(make(model), backend=counter, fullgraph=True)
+        for number in range(4):
+            x = images(number)
+            with torch.profiler.profile() if number == 3 else contextlib.nullcontext() as profile:
+                found = step(x)
+            torch.testing.assert_close(found, expected(x), atol=1e-4, rtol=1e-4)
+    assert "aten::_local_scalar_dense" not in {event.name for event in profile.events()}
+    assert counter.frame_count == 1
+    assert_same_layers(model, eager, atol=1e-4)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnx_by_torchscript(kind, tmp_path):
+    import onnxruntime
+
+    model = build(kind).eval()
+    torch.onnx.export(model, (images(0),), tmp_path / "model.onnx", dynamo=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (output,) = session.run(None, {session.get_inputs()[0].name: images(1).numpy()})
+    torch.testing.assert_close(torch.from_numpy(output), model(images(1)))
 
 
 def test_compiled_autograd():
