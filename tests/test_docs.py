@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import normparam
@@ -70,7 +71,11 @@ def test_a_pages_code_and_commands(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "code", blocks(RECIPES, "python"), ids=re.findall("^## (.*)", RECIPES.read_text(), re.M)
 )
-def test_a_recipe(code):
+def test_a_recipe(code, monkeypatch):
+    for setting in re.findall(r"_dynamo\.config\.(\w+)", code):
+        if not hasattr(torch._dynamo.config, setting):
+            pytest.skip(f"this torch has no {setting}")
+        monkeypatch.setattr(torch._dynamo.config, setting, False)  # so that it is put back
     exec(compile(code, str(RECIPES), "exec"), {"__name__": "example"})
 
 

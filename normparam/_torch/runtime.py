@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 PLAIN = (Tensor, nn.Parameter)
-_transforming = torch._C._are_functorch_transforms_active
+is_transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 # torch 2.9's compiler takes the public `is_exporting()` to be always true. 2.16 has no flag.
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -39,7 +39,7 @@ def is_observed() -> bool:
 
     Someone else's dispatch mode does not count: a profiler must see the code that normally runs.
     """
-    if torch.compiler.is_compiling() or _transforming() or _tracing():
+    if torch.compiler.is_compiling() or is_transforming() or _tracing():
         return True
     if _dispatch_modes():
         modes = _get_current_dispatch_mode_stack()

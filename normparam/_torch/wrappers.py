@@ -50,7 +50,7 @@ def is_flattened(plist: nn.Module) -> bool:
     """Whether FSDP1 holds the list's raw tensors, which then exist only while its layer runs."""
     table = plist._parameters
     if not table:
-        return not plist._buffers
+        return not plist._buffers and is_fsdp_managed(plist)
     return any(hasattr(parameter, "_fsdp_flattened") for parameter in table.values())
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
 from normparam._torch.fused import lengths
+from normparam._torch.runtime import is_optimizing, is_transforming
 from normparam.linalg.constants import constants
 from normparam.linalg.matrix import as_matrix, peak_of, real_dtype
 
@@ -54,6 +55,22 @@ def longer(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return threshold(square, NULL**2, 1.0).sqrt() * (square > NULL**2), index
 
 
+class _RowTimes(torch.autograd.Function):
+    """`row @ matrix`, for a compiled graph.
+
+    Inductor's `mv` is slow on a convolution's weight, and it fuses no `mm` into a derivative.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, row: Tensor, matrix: Tensor) -> Tensor:
+        ctx.save_for_backward(row)
+        return row.mm(matrix)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.saved_tensors[0].mH * grad
+
+
 def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
     """`|u A| / |u|` for the leading vector u, floored by the root mean square of A's row lengths.
 
@@ -62,8 +79,11 @@ def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
     """
     root, unit = math.sqrt(matrix.shape[0]), 1.0 if moderate else peak_of(matrix)
     matrix = matrix if moderate else matrix / unit
-    # Compilers fuse `mv` and its derivative with their neighbours, but not `mm`.
-    image = matrix.mT.mv(direction(vectors, matrix.dtype)[0] * root)
+    row = direction(vectors, matrix.dtype) * root
+    if is_optimizing() and not is_transforming():
+        image = _RowTimes.apply(row, matrix)  # type: ignore[no-untyped-call]
+    else:
+        image = matrix.mT.mv(row[0])
     return Sigma(longer(image, matrix)[0] / root, unit)
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from normparam.linalg.matrix import Operator, on_host, peak_of
+from normparam.linalg.state import resized
 
 _WHOLE = 192  # a short side up to this is solved exactly, in one block
-_LONG = 2**14  # longer vectors get a narrow block and a small basis
+_LONG = 2**14  # longer vectors get a block of one, and a small basis
 _PATIENCE = 1000
-_CHECK = 4  # steps between two looks at the estimate
 # Of the squared norm. A residual r puts the estimate within r / 2 of a singular value, and usually
 # within r ** 2.
 _TOLERANCE = 1e-4
@@ -64,8 +64,8 @@ def leading_vectors(
     Its entries must be of about unit size. A zero or non-finite operator has no such vectors, and
     gets arbitrary orthonormal rows.
     """
-    width = max(count, 16) if size <= _LONG else count
-    whole = size <= max(_WHOLE, 6 * width)
+    width = max(count, 16) if size <= _LONG else 1
+    whole = size <= max(_WHOLE, 6 * max(width, count))
     block = (
         torch.eye(size, dtype=dtype, device=device)
         if whole
@@ -76,8 +76,8 @@ def leading_vectors(
         return _random_rows(count, size, dtype, device)
     if whole:
         return _leading(on_host(operator.back(half)), count)[1].to(dtype).to(device)
-    limit = min(size - width, max(384 if size <= _LONG else 24, 6 * width))
-    return _iterate(operator, block, half, count, limit)
+    limit = min(size - width, max(384 if size <= _LONG else 24, 6 * max(width, count)))
+    return resized(_iterate(operator, block, half, count, limit), (count, size))
 
 
 def _iterate(operator: Operator, block: Tensor, half: Tensor, count: int, limit: int) -> Tensor:
@@ -85,6 +85,7 @@ def _iterate(operator: Operator, block: Tensor, half: Tensor, count: int, limit:
     store = block.new_empty(limit, block.shape[1])
     projected = on_host(block.new_zeros(limit, limit))  # the basis times `A A^H` times the basis
     used, before, checked = 0, 0.0, 0
+    between = 4 if len(block) > 1 else 8  # steps between two looks at the estimate
     for step in range(1, _PATIENCE + 1):
         new = slice(used, used + len(block))
         store[new], used = block, new.stop
@@ -94,7 +95,7 @@ def _iterate(operator: Operator, block: Tensor, half: Tensor, count: int, limit:
         rest = image - shares @ basis
         block = _extension(rest, basis)
         full = used + len(block) > limit
-        if full or not len(block) or step - checked >= _CHECK or step == _PATIENCE:
+        if full or not len(block) or step - checked >= between or step == _PATIENCE:
             values, rows = _leading(projected[:used, :used], max(count, limit // 3))
             ritz, top = rows.to(basis.dtype).to(basis.device), float(values[0])
             # Under a flat top the residual stays large long after the estimate has settled. The

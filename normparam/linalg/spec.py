@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._torch.runtime import is_eager
+from normparam._torch.runtime import is_eager, is_optimizing
 from normparam.linalg import gradient
 from normparam.linalg.certified import certified_estimate, underflow
 from normparam.linalg.chunks import as_matrices, power_sigmas_of, spread
@@ -140,6 +140,9 @@ class NormSpec(NamedTuple):
                 return power_sigmas_of(self._matrices(weight), vectors.detach(), moderate)
             if self.conv is not None:
                 return power_conv_estimate(weight, self.conv, vectors.detach())
+            is_wide = weight.ndim == 4 and not self.dim and len(weight) ** 2 <= weight.numel()
+            if is_wide and is_optimizing():  # the columns' order is free, and inductor's is this
+                weight = weight.movedim(1, -1)
             return power_sigma(as_matrix(weight, self.dim), vectors.detach(), moderate)
 
     def _matrices(self, weight: Tensor) -> Tensor:

@@ -214,3 +214,20 @@ def test_a_branch_on_values_and_an_integer_input_raise():
         lipschitz_bound(Apply(lambda x: x if x.sum() > 0 else 9 * x), torch.ones(2))
     with pytest.raises(TypeError, match="floating-point"):
         lipschitz_bound(nn.Embedding(3, 3), torch.ones(2).long())
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_critic_of_two_inputs(joined):
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.both = nn.Linear(3, 1), nn.Linear(2, 1), nn.Linear(5, 1)
+
+        def forward(self, state, action):
+            if joined:
+                return self.both(torch.cat([state, action], -1))
+            return self.first(state) + self.second(action)
+
+    critic, inputs = Critic(), (torch.randn(1, 3), torch.randn(1, 2))
+    slope = torch.cat(torch.autograd.functional.jacobian(critic, inputs), -1).norm().item()
+    assert slope <= lipschitz_bound(critic, inputs) <= (1.01 if joined else 2**0.5) * slope

@@ -119,3 +119,11 @@ def test_fsdp2(ranks):
 def test_norms_of_a_plain_model_points_to_it():
     with pytest.warns(UserWarning, match="NormMonitor"):
         assert norms(plain_mlp()) == {}
+
+
+def test_a_replaced_layer_is_refused():
+    model = nn.Sequential(nn.Sequential(nn.Linear(3, 3)))
+    monitor = NormMonitor(model)
+    model[0][0] = nn.Linear(3, 3)
+    with pytest.raises(ValueError, match=r"replaced\. Build a new NormMonitor"):
+        monitor()

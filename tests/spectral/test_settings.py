@@ -181,3 +181,18 @@ def test_a_power_convolution_runs_on_other_sizes_with_one_warning(compiled):
         outputs = [run(x) for _ in range(3)]
     assert sum("input_size" in str(each.message) for each in caught) == 1
     torch.testing.assert_close(outputs[-1], nn.functional.conv2d(x, conv.weight, conv.bias))
+
+
+def test_a_tensor_that_is_given_to_two_targets_is_copied():
+    first, second, given = normed(nn.Linear(3, 3)), normed(nn.Linear(3, 3)), torch.tensor([2.0])
+    link(first).target = link(second).target = given
+    link(first).target = 3.0
+    assert [sigma(first.weight), sigma(second.weight), given.item()] == pytest.approx([3, 2, 2])
+
+
+def test_a_state_dict_in_bfloat16_loads_at_a_size_that_it_cannot_hold():
+    source, conv = (
+        register_parametrization(nn.Conv2d(2, 2, 3), "weight", ConvSpectralNorm(299)) for _ in "ab"
+    )
+    conv.load_state_dict({key: value.bfloat16() for key, value in source.state_dict().items()})
+    torch.testing.assert_close(conv.weight, source.weight, atol=2e-3, rtol=0)

@@ -10,7 +10,17 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.parametrize import register_parametrization
 
 import normparam
-from normparam import SN, ScaledLR, advance, fold, raw_weights, remove_spectral_norm, spectral_norm
+from benchmarks.counting import Count
+from normparam import (
+    SN,
+    ConvSpectralNorm,
+    ScaledLR,
+    advance,
+    fold,
+    raw_weights,
+    remove_spectral_norm,
+    spectral_norm,
+)
 
 ONE = pytest.approx(1, abs=1e-4)
 
@@ -417,3 +427,14 @@ def test_the_public_names():
         "certify checkpoints fold functional layers lipschitz_bound norms posthoc raw_weights "
         "remove_spectral_norm schedules soup spectral_norm NormMonitor".split()
     )
+
+
+@pytest.mark.parametrize("rank", [1, 4])
+def test_a_convolution_on_a_large_input_starts_converged_in_few_products(rank):
+    conv = nn.Conv2d(4, 4, 1, bias=False)
+    conv.weight.data = (torch.randn(4, rank) @ torch.randn(rank, 4))[..., None, None]
+    with Count() as count:
+        register_parametrization(conv, "weight", ConvSpectralNorm(80, method="power", block_size=6))
+    assert sigma(conv.weight) == ONE
+    assert len(link(conv).vectors) == 6
+    assert count.kernels < 2000

@@ -153,13 +153,16 @@ def _refuse_if_stale(norm: Norm) -> None:
 
 def before_use(record: Record, norm: Norm, plist: ParametrizationList) -> Undo | None:
     """The layer is about to apply its weight. Returns what is to be undone after that."""
+    raws = originals_of(plist)
+    if raws and id(raws[-1]) in record.raw_ids and not _is_due(record, raws[-1]):
+        return None
     if is_flattened(plist):  # FSDP1 shows the weight to the forward alone
         if norm.stage == "ready" and _is_due(record, norm.vectors) and not record.is_loaded:
             Norm.jobs([norm])  # which makes it due
         record.checked_at = _now(record, norm.vectors)
         record.is_doubted = record.is_loaded = False
         return None
-    is_own = _is_own(record, plist, raw := originals_of(plist)[-1])
+    is_own = _is_own(record, plist, raw := raws[-1])
     if (is_own and not _is_due(record, raw)) or is_capturing():
         return None
     if not _is_ordinary(raw):
