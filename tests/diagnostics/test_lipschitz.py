@@ -229,5 +229,5 @@ def test_a_critic_of_two_inputs(joined):
             return self.first(state) + self.second(action)
 
     critic, inputs = Critic(), (torch.randn(1, 3), torch.randn(1, 2))
-    slope = torch.cat(torch.autograd.functional.jacobian(critic, inputs), -1).norm().item()
+    slope = torch.cat(torch.autograd.functional.jacobian(critic, inputs), -1).double().norm()
     assert slope <= lipschitz_bound(critic, inputs) <= (1.01 if joined else 2**0.5) * slope

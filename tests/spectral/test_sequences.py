@@ -95,13 +95,13 @@ def test_the_bound_holds_or_nothing_changed(options, sequence):
     run, bound = Run(options), 1 if "method" in options else 1.02
     for name, is_trained in sequence:
         layer = run.trained if is_trained else run.follower
-        before = snapshot(layer)
+        before = copy.deepcopy([*layer.parameters(), layer.weight.detach()])
         try:
             OPERATIONS[name](run, layer)
         except RuntimeError:
             assert name.startswith(("load", "add", "copy a part"))
             assert name != "load own"
-            assert_same(snapshot(layer), before)
+            assert_same([*layer.parameters(), layer.weight], before)
         for each in (run.trained, run.follower):
             # All but the last are reads, which leave the next operation any state that is stale.
             for weight in (each.weight, fold(each).weight, applied(copy.deepcopy(each))):

@@ -42,6 +42,8 @@ class Record:
     """Whether one that lists it has stepped since."""
     steps_due: int = 0
     # untrained.py
+    built_at: int = 0
+    """The tick at which it was built."""
     trained_at: float = -math.inf
     """The tick at which it last had a gradient or an optimizer's step."""
     checked_at: tuple[int, int, object] | None = None
@@ -112,6 +114,7 @@ class Registry:
                 # The raw tensor may outlive the member, as it does when the norm is removed.
                 record = Record(weakref.ref(member, lambda _: record.unhook()))  # type: ignore[union-attr]
                 self.records[member], record.began_at = record, self.steps
+                record.built_at = self.ticks
             return record
 
     def optimizer_record(self, optimizer: Optimizer) -> OptimizerRecord:

@@ -50,7 +50,7 @@ def note_trained(record: Record) -> None:
 
 def _now(record: Record, raw: Tensor) -> tuple[int, int, object]:
     # A copy through `.data` leaves no trace, so beside a training run each call must look.
-    call = outermost_call() if registry.steps > record.began_at else None
+    call = outermost_call() if registry.ticks > record.built_at else None
     return registry.ticks, 0 if raw.is_inference() else version_of(raw), call
 
 
@@ -61,6 +61,11 @@ def _is_own(record: Record, plist: ParametrizationList, raw: Tensor) -> bool:
 def _is_due(record: Record, raw: Tensor) -> bool:
     is_trained = registry.ticks - record.trained_at <= _TRAINED_FOR
     return record.is_doubted or not (is_trained or record.checked_at == _now(record, raw))
+
+
+def _may_resume(record: Record, raw: Tensor) -> bool:
+    """Whether an optimizer may yet take the catch-up steps that were due when it was saved."""
+    return record.is_loaded and raw.requires_grad
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -100,9 +105,9 @@ def lend(norm: Norm, undo: Undo, always: bool = False) -> None:
     if record is None or place is None or not record.follows or is_flattened(place[0]):
         return
     raw = originals_of(place[0])[-1]
-    is_wanted = always or not _is_own(record, place[0], raw) or _is_due(record, raw)
-    if is_wanted and _is_ordinary(raw) and not is_capturing():
-        owed = not (always or record.is_loaded)
+    is_due = not _is_own(record, place[0], raw) or _is_due(record, raw)
+    if (always or is_due) and _is_ordinary(raw) and not is_capturing():
+        owed = is_due and not _may_resume(record, raw)
         for state in unobserved(lambda: caught_up(jobs_of([norm]), owed=owed)).values():
             own = buffers_of(norm)
             undo.add(own.update, {name: own[name] for name in state._fields})
@@ -130,7 +135,7 @@ def _check_together(norm: Norm, record: Record, raw: Tensor) -> None:
     # A run that has been resumed must not take a step that the whole run did not.
     is_training = norm.training and raw.requires_grad and torch.is_grad_enabled()
     least = JUMP["gradient"] if record.is_loaded and is_training else STILL
-    moved = catch_up(jobs, least, owed=not record.is_loaded)
+    moved = catch_up(jobs, least, owed=not _may_resume(record, raw))
     for each in {norm, *jobs}:
         own, place = records[each], each.place()
         own.checked_at = place and _now(own, originals_of(place[0])[-1])
