@@ -284,7 +284,7 @@ class ModelAverageCallback(Callback):
 
     def _pause(self, trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
-            self._paused = callbacks.to_eval_point(trainer.optimizers)
+            self._paused = callbacks.to_eval_point(trainer.optimizers, trainer.lightning_module)
 
     def _swap_in(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluates is True and self._scores_average(trainer):

@@ -287,7 +287,8 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
 
     def _before_scoring(self, trainer: Any) -> None:
         _check_generates_here(trainer.args)
-        if callbacks.to_eval_point([trainer.optimizer]) and self._core.noted is not None:
+        has_moved = callbacks.to_eval_point([trainer.optimizer], trainer.model)
+        if has_moved and self._core.noted is not None:
             self._core.note_weights()
 
     def _predict(self, trainer: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -378,7 +379,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
                 core.loaded = stored.average
         average = core.ready(model)
         if kept is not None:
-            callbacks.to_eval_point([optimizer])
+            callbacks.to_eval_point([optimizer], model)
             copy_to_model(tracker_of(average), kept, retarget=True)  # as its checkpoints have it
         if self._saves == "live":  # `save_model` is mostly called after this
             core.note_weights()

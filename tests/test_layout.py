@@ -135,8 +135,8 @@ def test_only_a_norm_writes_its_state():
     field = r"\.(stage|moderate|spec|vectors|fingerprint|correction|target)"
     write = rf"\b(self|norm|member|each|own){field}( [-+*/|&]?= |(\.data)?\.[a-z_]+_\()"
     assert files_with(write) == {"spectral.base", "spectral.norm"}
-    # That of `external_state` belongs to the caller, and a monitor's is its own.
-    steppers = {"spectral.norm", "spectral.api", "spectral.external_state", "spectral.monitor"}
+    # A monitor's state is its own.
+    steppers = {"spectral.norm", "spectral.api", "spectral.monitor"}
     assert files_with(r"(?<!def )step_in_place\(") == steppers
 
 

@@ -162,6 +162,8 @@ def is_wanted(ctx: Any, index: int) -> bool:
 
     `ctx.needs_input_grad` is true for a weight even under `autograd.grad(output, input)`.
     """
+    if torch.compiler.is_compiling():
+        return True
     try:
         return bool(torch._C._will_engine_execute_node(ctx.next_functions[index][0]))
     except RuntimeError:  # torch refuses to say so of a leaf that `autograd.grad` was asked for

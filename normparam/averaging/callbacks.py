@@ -21,7 +21,7 @@ from normparam._undo import Undo, same_random_numbers, set_aside
 from normparam.averaging import saving, swapping
 from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
 from normparam.averaging.choosing import name_of
-from normparam.spectral.sync import after_step
+from normparam.spectral.sync import after_step, on_eval
 from normparam.weights.changes import checksum
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import attributes_of
@@ -82,7 +82,7 @@ def unseen(model: nn.Module, device: torch.device) -> Iterator[Undo]:
         yield undo
 
 
-def to_eval_point(optimizers: Iterable[Any]) -> list[Any]:
+def to_eval_point(optimizers: Iterable[Any], model: nn.Module) -> list[Any]:
     """Call `eval` on schedule-free optimizers, and return those.
 
     That moves the live weights, so it must not wait until the model holds an average.
@@ -90,6 +90,8 @@ def to_eval_point(optimizers: Iterable[Any]) -> list[Any]:
     found = [each for each in optimizers if callable(getattr(each, "eval", None))]
     for optimizer in found:
         optimizer.eval()
+    if found:  # as scoring the live weights would have done
+        on_eval.check(model)
     return found
 
 

@@ -36,6 +36,7 @@ _PADDED, _COPIED = 2**22, 2**26
 _MANY, _STACKED = 8, 2**15
 # After a jump, rounds of so many iterations are taken until one gains under this share.
 _ROUND, _SETTLED, _MOST_ROUNDS = 4, 5e-4, 12
+_ROUNDING = 2e-3
 _CAST = 1e-2  # a move up to this may be a cast to 16 bits, which must not end a held estimate
 
 
@@ -101,6 +102,8 @@ def _step(jobs: Sequence[Job], cause: Cause) -> list[State]:
     before = padded([old.vectors for old in olds], width)
     noise, probe = _fixed(count, sizes, before.dtype, before.device)
     vectors = before.nan_to_num(0.0, 0.0, 0.0)
+    if cause in ("other", "written"):  # another library's EMA may have averaged the vectors
+        vectors = torch.nn.functional.normalize(vectors, dim=-1)
     if is_small(count, width):
         vectors, marks = solve(products.grams(probe), vectors, noise), products.marks(probe)
     else:
@@ -239,7 +242,9 @@ def _settled(jobs: dict[T, Job]) -> dict[T, State]:
         now = {key: _estimate(job) for key, job in jobs.items()}
         gains = read_all([(now[key] / before[key]).amax(0, True) for key in jobs])
         jobs = {
-            key: jobs[key] for key, gain in zip(jobs, gains, strict=True) if gain > 1 + _SETTLED
+            key: jobs[key]
+            for key, gain in zip(jobs, gains, strict=True)
+            if abs(gain - 1) > _SETTLED
         }
         before = now
     return done
@@ -252,8 +257,13 @@ def caught_up(jobs: dict[T, Job], least: float = STILL, owed: bool = True) -> di
     A small move takes one step, and a jump as many as it needs.
     """
     corrections = [job.state.correction for job in jobs.values()]
-    numbers = iter(read_all([*gaps([*jobs.values()], owed), *corrections]))
+    lengths = [torch.linalg.vector_norm(job.state.vectors)[None] for job in jobs.values()]
+    numbers = iter(read_all([*gaps([*jobs.values()], owed), *lengths, *corrections]))
     moves = {key: next(numbers) for key in jobs}
+    for key, job in jobs.items():
+        # An EMA of the buffers gives the right fingerprint, which is linear, but shorter vectors.
+        if (shrunk := 1 - next(numbers) ** 2 / job.state.vectors.shape[:-1].numel()) > _ROUNDING:
+            moves[key] = max(moves[key], shrunk)
     near, far = dict[T, Job](), dict[T, Job]()
     for key, job in jobs.items():
         is_held = any([next(numbers) != 1 for _ in range(job.spec.chunks)])  # noqa: C419

@@ -63,12 +63,12 @@ class _RowTimes(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, row: Tensor, matrix: Tensor) -> Tensor:
-        ctx.save_for_backward(row)
+        ctx.save_for_backward(row.conj())
         return row.mm(matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.saved_tensors[0].mH * grad
+        return None, ctx.saved_tensors[0].reshape(-1, 1) * grad
 
 
 def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam._torch.lists import members_of, originals_of
-from normparam.linalg.batched import Job, step_in_place
+from normparam.linalg.batched import Job, caught_up, store
 from normparam.linalg.state import State
 from normparam.spectral.norm import Norm
 
@@ -72,7 +72,8 @@ def advance_outside(model: nn.Module, tensors: Any, converge: bool) -> None:
         for job in jobs_outside(model, {name: t[index] for name, t in given.items()}).values()
     ]
     if not converge:
-        return step_in_place(jobs, "other")
+        states = caught_up(dict(enumerate(jobs)))
+        return store([jobs[at].state for at in states], states.values())
     for job in jobs:
         fresh = job.spec.converged(job.weight, job.state.vectors.shape[-2])
         for buffer, value in zip(job.state, fresh, strict=True):

@@ -50,7 +50,7 @@ def test_traffic_against_torchs(layout):
 @pytest.mark.parametrize("options", [{}, {"clip": True, "target": 0.9}, {"learnable": True}])
 def test_batched_factors_are_those_of_forward(options):
     layers = [nn.Linear(200, 100), nn.Linear(3, 7), nn.ConvTranspose2d(9, 5, 3), nn.Linear(4, 4)]
-    model = nn.ModuleList([normed(layer, **options) for layer in layers])
+    model = nn.ModuleList([normed(layer, auto_advance=False, **options) for layer in layers])
     average = ModelAverage(model, 0.0, 0)
     raw(model[0]).data.normal_()  # stale
     raw(model[1]).data.mul_(0.1)

@@ -301,6 +301,20 @@ def test_onnx_by_torchscript(kind, tmp_path):
     torch.testing.assert_close(torch.from_numpy(output), model(images(1)))
 
 
+def test_compiled_autograd_in_one_graph_under_a_hand_written_update():
+    model = mlp(100)
+    for number in range(12):
+        model.zero_grad()
+        loss = loss_of(model, number)
+        with torch._dynamo.compiled_autograd._enable(
+            torch.compile(backend="eager", fullgraph=True)
+        ):
+            loss.backward()
+        for parameter in model.parameters():
+            parameter.data.sub_(0.003 * parameter.grad.sign())
+    assert worst(model) < 1.02
+
+
 def test_compiled_autograd():
     eager, model = build("power"), build("power")
     fit(eager)

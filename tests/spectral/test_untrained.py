@@ -372,3 +372,31 @@ def test_a_run_with_a_compiled_target_resumes_bit_for_bit(stop, update):
     for each, state in zip(parts, run(start(0), range(stop)), strict=True):
         each.load_state_dict(state)
     assert_same(run(parts, range(stop, 9))[:2], expected)
+
+
+@pytest.mark.parametrize("before", ["nothing", "eval", "advance"])
+@pytest.mark.parametrize("decay", [0.95, 0.995])
+def test_an_average_of_the_buffers_too_is_on_target_whenever_it_is_first_used(before, decay):
+    model = mlp(160)
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
+    train(model, 100, after=lambda: ema.update_parameters(model))
+    {"nothing": len, "eval": nn.Module.eval, "advance": advance}[before](ema.module)
+    assert worst(fold(ema.module)) < 1.02
+    assert max(applied_worst(ema.module) for _ in range(3)) < 1.02
+
+
+def test_a_target_that_is_not_detached_is_followed():
+    model, target = mlp(100), mlp(100, seed=1)
+    train(model, 60, after=lambda: loss_of(target, 0).backward())
+    hard_copy(target, model)
+    assert applied_worst(target) < 1.02
+
+
+def test_a_copy_into_a_trained_model_is_seen_by_its_version(flat):
+    model, source = mlp(150, seed=1), mlp(150)
+    source.load_state_dict(flat)
+    train(model, 3)
+    with torch.no_grad():
+        for own, theirs in pairs(model, source):
+            own.copy_(theirs)
+    assert applied_worst(model) < 1.02

@@ -5,10 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from normparam._torch.lists import originals_of
-from normparam._torch.runtime import after_backward, on_gradient, uncompiled, version_of
+from normparam._torch.runtime import (
+    after_backward,
+    on_gradient,
+    uncompiled,
+    version_of,
+    when_traced,
+)
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync import untrained
 from normparam.spectral.sync.registry import Record, norms_of, registry
@@ -37,10 +44,20 @@ def expect_moves(record: Record) -> None:
     """Have backward passes advance the norm until the next step: a loaded run may have none."""
     record.passes, record.is_listed, record.began_at = 0, False, registry.steps
     record.recent.extend([0] * 8)
+    record.stepped.clear()
+
+
+@when_traced
+def _note_compiled_backward() -> None:
+    registry.ticks += 1  # from now on, a weight that no optimizer steps is looked at in each call
+
+
+def _on_gradient(record: Record, at: int, _: Tensor) -> None:
+    return _note_compiled_backward() if torch.compiler.is_compiling() else _count_pass(record, at)
 
 
 @uncompiled
-def _on_gradient(record: Record, at: int, _: Tensor) -> None:
+def _count_pass(record: Record, at: int) -> None:
     """Count a pass, and advance if something other than an optimizer has probably moved the weight.
 
     A write through `.data` leaves no trace, but then the optimizer's step is overdue.
@@ -48,9 +65,12 @@ def _on_gradient(record: Record, at: int, _: Tensor) -> None:
     member = record.member()
     if member is None or (place := member.place()) is None:
         return
-    untrained.note_trained(record)
+    raw = originals_of(place[0])[at]
+    # A target network that is not detached gets gradients too, but nobody clears them.
+    if raw.grad is None or record.is_listed or registry.steps == record.began_at:
+        untrained.note_trained(record)
     record.passes += 1
-    version = version_of(originals_of(place[0])[at])
+    version = version_of(raw)
     written = record.versions.get(at, version) != version
     record.versions[at] = version
     if written or record.passes > max(record.recent):

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 
 from normparam._torch.frames import optimizers_around
 from normparam._torch.modules import parameters_of
-from normparam._torch.runtime import is_capturing, uncompiled
+from normparam._torch.runtime import is_capturing, uncompiled, version_of
 from normparam._torch.wrappers import is_sharded
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync import gradients, optimizer_state, untrained
@@ -90,6 +90,7 @@ def _advance(optimizer: Optimizer, leaving: Sequence[Optimizer] = ()) -> None:
         if _has_gradient(norm):
             untrained.note_trained(record)
             trained.append(norm)
+            record.stepped = {id(p): version_of(p) for p in parameters_of(norm.place()[0]).values()}
         record.steps_due = record.steps_due + 1 if norm.stage == "due" else 0
         if record.steps_due == _PATIENCE and record.recent[-1]:
             raise RuntimeError(

@@ -41,6 +41,8 @@ class Record:
     is_listed: bool = False
     """Whether one that lists it has stepped since."""
     steps_due: int = 0
+    stepped: dict[int, int] = field(default_factory=dict)
+    """Each raw tensor's version after the optimizer's last step, by its id."""
     # untrained.py
     built_at: int = 0
     """The tick at which it was built."""

@@ -60,6 +60,8 @@ def _is_own(record: Record, plist: ParametrizationList, raw: Tensor) -> bool:
 
 def _is_due(record: Record, raw: Tensor) -> bool:
     is_trained = registry.ticks - record.trained_at <= _TRAINED_FOR
+    if is_trained and id(raw) in record.stepped:  # unless it has been written since its step
+        is_trained = record.stepped[id(raw)] == version_of(raw)
     return record.is_doubted or not (is_trained or record.checked_at == _now(record, raw))
 
 
@@ -150,9 +152,9 @@ def _refuse_if_stale(norm: Norm) -> None:
     if unobserved(lambda: any(bool((gap > _STALE).any()) for gap in found)):
         raise RuntimeError(
             f"{norm.label} runs under vmap on weights that have changed, where its spectral norm "
-            "cannot follow them. After each change, call normparam.advance(module, tensors=those), "
-            "with their dict or TensorDict. In TorchRL: advance(loss.qvalue_network, "
-            "tensors=loss.qvalue_network_params), and the same for its target."
+            "cannot follow them. Before the first step and after each, call normparam.advance("
+            "module, tensors=those), with their dict or TensorDict. In TorchRL: advance(loss."
+            "qvalue_network, tensors=loss.qvalue_network_params), and the same for its target."
         )
 
 
@@ -190,9 +192,9 @@ def on_trace() -> None:
     elif (tensors := call[1]) is not None:
         jobs = unobserved(lambda: jobs_outside(call[0], tensors))
         own = {path: job for path, job in jobs.items() if _is_ordinary(job.weight)}
-        catch_up(
-            {p: j for p, j in own.items() if call[0].get_submodule(p).auto_advance}, owed=False
-        )
+        norms = {call[0].get_submodule(path): job for path, job in own.items()}
+        for norm in catch_up({n: job for n, job in norms.items() if n.auto_advance}, owed=False):
+            registry.record_of(norm).is_doubted = True  # a lent EMA may be taken back
 
 
 def tick() -> None:
