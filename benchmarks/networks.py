@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.harness import Setup, table
 from normparam import lipschitz_bound
-from normparam.diagnostics.lipschitz.bound import empirical_bound
+from normparam.diagnostics.lipschitz import empirical_bound
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import certified

@@ -3,18 +3,16 @@
 from normparam import checkpoints, functional, layers, posthoc, schedules
 from normparam.averaging.average import ModelAverage
 from normparam.averaging.soup import soup
-from normparam.diagnostics.audit.report import audit
+from normparam.diagnostics.audit import audit
 from normparam.diagnostics.certify import certify
-from normparam.diagnostics.lipschitz.bound import lipschitz_bound
+from normparam.diagnostics.lipschitz import lipschitz_bound
 from normparam.migrate import restore_names as _restore_names
-from normparam.spectral.api import advance, remove_spectral_norm, spectral_norm
-from normparam.spectral.apply import apply_spectral_norm
+from normparam.spectral.api import advance, apply_spectral_norm, remove_spectral_norm, spectral_norm
+from normparam.spectral.base import ScaledLR
 from normparam.spectral.conv_norm import ConvSpectralNorm
-from normparam.spectral.estimates import norms
+from normparam.spectral.layer import raw_weights
 from normparam.spectral.matrix_norm import SN, SpectralNorm
-from normparam.spectral.monitor import NormMonitor
-from normparam.spectral.raw import raw_weights
-from normparam.spectral.scaled import ScaledLR
+from normparam.spectral.monitor import NormMonitor, norms
 from normparam.spectral.sync.follower import connect as _connect
 from normparam.weights.copying import fold
 

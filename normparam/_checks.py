@@ -1,11 +1,54 @@
-"""Checks of users' arguments. Each returns the value in its plain type, or raises."""
+"""Checks of users' arguments, and messages that name them, in Python's spelling or the shell's."""
 
 from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from normparam._messages import Argument, Message
+
+class Argument(NamedTuple):
+    """An argument's name, with a value unless that is `...`."""
+
+    name: str
+    value: Any = ...
+
+    def __str__(self) -> str:
+        return f"`{self.name}`" if self.value is ... else f"{self.name}={self.value!r}"
+
+
+class Message(str):
+    """Text in Python's spelling that remembers which of its parts are arguments.
+
+    >>> Message("Pass ", Argument("last", 3), ".")
+    'Pass last=3.'
+    """
+
+    parts: tuple[str | Argument, ...]
+
+    def __new__(cls, *parts: str | Argument) -> Message:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = parts
+        return message
+
+
+def respelled(text: str | Argument, spell: Callable[[Argument], str]) -> str:
+    """`text`, with each argument in it as `spell` writes it."""
+    if isinstance(text, Message):
+        return "".join(respelled(part, spell) for part in text.parts)
+    return spell(text) if isinstance(text, Argument) else text
+
+
+def text_of(error: BaseException) -> str:
+    """An error's `Message`, if it has one, else its text."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)
+
+
+def listed(names: Any, most: int = 12) -> str:
+    """Names with commas. Past the first few, only their number."""
+    texts = list(map(str, names))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if texts[most:] else "")
 
 
 def not_allowed(name: str, value: object, instead: str) -> ValueError:

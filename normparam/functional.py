@@ -12,8 +12,8 @@ from normparam.linalg.batched import Job, next_states
 from normparam.linalg.matrix import check_weight, sides
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import State
-from normparam.spectral.external_state import jobs_outside
 from normparam.spectral.sync.registry import registry
+from normparam.spectral.sync.untrained import jobs_outside
 
 __all__ = ["advance_buffers", "init_state", "normalize", "power_step"]
 

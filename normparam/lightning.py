@@ -21,8 +21,7 @@ except ImportError as error:
     ) from error
 
 from normparam import migrate
-from normparam._torch.hooks import Transient
-from normparam._torch.modules import parameters_of
+from normparam._torch.modules import Transient, parameters_of
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import local
 from normparam._undo import Undo, set_aside, shadow
@@ -31,8 +30,8 @@ from normparam.averaging.average import ModelAverage
 from normparam.averaging.callbacks import TWIN, CallbackCore, Evaluate, Save, load_live
 from normparam.averaging.options import Beta
 from normparam.averaging.writing import preserve
-from normparam.weights.averagers import under
 from normparam.weights.changes import checksum
+from normparam.weights.converting import under
 
 __all__ = ["ModelAverageCallback"]
 

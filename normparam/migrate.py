@@ -18,27 +18,38 @@ from normparam.weights.naming import join, layers_of
 
 # By the module that had them: the names, and a module that has them now.
 _MOVED = {
-    "averaging.keeper": ("Keeper", "normparam.averaging.callbacks"),
-    "averaging.model_average": ("ModelAverage", "normparam"),
-    "averaging.posthoc": ("reconstruct", "normparam.posthoc"),
-    "averaging.snapshots": ("save_snapshot", "normparam.posthoc"),
-    "checkpoints.converting": (
-        "convert_state_dict fold_state_dict to_torch_layout",
-        "normparam.checkpoints",
+    "_messages": ("Argument Message", "_checks"),
+    "averaging.keeper": ("Keeper", "averaging.callbacks"),
+    "averaging.model_average": ("ModelAverage", "averaging.average"),
+    "averaging.posthoc": ("reconstruct", "posthoc"),
+    "averaging.schedules": (
+        "BiasCorrected Constant PowerFunction Ramp Warmup "
+        "bias_corrected equal half_life power_function ramp warmup",
+        "schedules",
     ),
-    "checkpoints.disk.averaging": ("average", "normparam.checkpoints"),
-    "checkpoints.disk.posthoc": ("reconstruct", "normparam.posthoc"),
-    "checkpoints.disk.report": ("Report", "normparam.checkpoints.report"),
-    "checkpoints.layouts": ("detect Entry", "normparam.weights.layouts"),
-    "diagnostics.audit": ("audit NormedLayer Report", "normparam.diagnostics.audit.report"),
-    "diagnostics.lipschitz": ("lipschitz_bound", "normparam"),
-    "diagnostics.replica_run": ("Finding", "normparam.diagnostics.audit.replica_run"),
-    "functional.buffers": ("advance_buffers", "normparam.functional"),
-    "functional.spectral": ("init_state normalize power_step", "normparam.functional"),
-    "spectral.fold": ("fold", "normparam"),
-    "spectral.frontends": ("advance remove_spectral_norm spectral_norm", "normparam"),
-    "spectral.selection": ("apply_spectral_norm", "normparam"),
-    "spectral.tracked": ("norms", "normparam"),
+    "averaging.snapshots": ("save_snapshot", "posthoc"),
+    "checkpoints.converting": ("convert_state_dict fold_state_dict to_torch_layout", "checkpoints"),
+    "checkpoints.disk.averaging": ("average", "checkpoints"),
+    "checkpoints.disk.posthoc": ("reconstruct", "posthoc"),
+    "checkpoints.disk.report": ("Report", "checkpoints.report"),
+    "checkpoints.layouts": ("detect Entry", "weights.layouts"),
+    "diagnostics.audit.replica_run": ("Finding", "diagnostics.replica"),
+    "diagnostics.audit.report": ("audit NormedLayer Report", "diagnostics.audit"),
+    "diagnostics.lipschitz.bound": ("lipschitz_bound", "diagnostics.lipschitz"),
+    "diagnostics.replica_run": ("Finding", "diagnostics.replica"),
+    "functional.buffers": ("advance_buffers", "functional"),
+    "functional.spectral": ("init_state normalize power_step", "functional"),
+    "layers.discriminator": ("MultiScaleDiscriminator _rename_old_keys", "layers"),
+    "layers.sketch": ("CompactBilinearPooling CountSketch _check_loaded", "layers"),
+    "spectral.apply": ("apply_spectral_norm", "spectral.api"),
+    "spectral.estimates": ("norms", "spectral.monitor"),
+    "spectral.fold": ("fold", "weights.copying"),
+    "spectral.frontends": ("advance remove_spectral_norm spectral_norm", "spectral.api"),
+    "spectral.raw": ("raw_weights", "spectral.layer"),
+    "spectral.scaled": ("ScaledLR", "spectral.base"),
+    "spectral.selection": ("apply_spectral_norm", "spectral.api"),
+    "spectral.tracked": ("norms", "spectral.monitor"),
+    "weights.choosing": ("Matrix", "weights.naming"),
 }
 _RENAMED = {"Keeper": "CallbackCore"}
 
@@ -47,7 +58,7 @@ def _find(old: str, name: str) -> object:
     names, home = _MOVED[old]
     if name not in names.split():
         raise AttributeError(f"module 'normparam.{old}' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{home}:{_RENAMED.get(name, name)}")
+    return pkgutil.resolve_name(f"normparam.{home}:{_RENAMED.get(name, name)}")
 
 
 def restore_names() -> None:

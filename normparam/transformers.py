@@ -29,11 +29,11 @@ from normparam.averaging.average import ModelAverage, tracker_of
 from normparam.averaging.callbacks import TWIN, CallbackCore, Evaluate, Save, load_live
 from normparam.averaging.choosing import name_of
 from normparam.averaging.options import Beta
-from normparam.averaging.swapping import copy_to_model
+from normparam.averaging.writing import copy_to_model
 from normparam.checkpoints import trainer_file
 from normparam.checkpoints.folders import TRAINER_FILE
 from normparam.checkpoints.trainer_file import Stored
-from normparam.weights.blending import is_codes
+from normparam.weights.mean import is_codes
 from normparam.weights.naming import layers_of
 
 __all__ = ["ModelAverageCallback"]

@@ -10,23 +10,9 @@ import pytest
 import normparam
 
 PACKAGE = Path(normparam.__file__).parent
-LEVELS = [
-    "_undo",
-    "_messages",
-    "_checks",
-    "_torch",
-    "linalg",
-    "layers",
-    "weights",
-    "migrate",
-    "spectral",
-    "functional",
-    "checkpoints",
-]
-LEVELS += ["averaging", "schedules", "posthoc", "diagnostics", "lightning", "transformers"]
-LEVELS += ["the top", "cli"]
-
-
+LEVELS = ["_undo", "_checks", "_torch", "linalg", "layers", "schedules", "weights", "migrate"]
+LEVELS += ["spectral", "functional", "checkpoints", "averaging", "posthoc", "diagnostics"]
+LEVELS += ["lightning", "transformers", "the top", "cli"]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text()
     for path in PACKAGE.rglob("*.py")

@@ -1,4 +1,4 @@
-"""A module's own tables, and the private methods that subclasses override."""
+"""A module's own tables and hooks, and the private methods that subclasses override."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 PADDING_LIST = "_reversed_padding_repeated_twice"
 CONVS: tuple[Any, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -107,6 +108,11 @@ def convolves_as_stock(base: Any) -> bool:
     return any(getattr(base, "_conv_forward", None) is conv._conv_forward for conv in CONVS)
 
 
+def has_stock_conv_forward(base: type[nn.Module]) -> bool:
+    stock = CONVS if convolves_as_stock(base) else TRANSPOSED
+    return any(base.forward is conv.forward for conv in stock)
+
+
 def convolve(layer: Any, input: Tensor, kernel: Tensor) -> Tensor:
     """The Conv layer's forward, with `kernel` for its weight."""
     output: Tensor = layer._conv_forward(input, kernel, layer.bias)
@@ -202,3 +208,29 @@ class Notified(nn.Module):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         self._on_save(destination, prefix)
+
+
+class Transient:
+    """A hook that does nothing in a copy or a pickle, and needs no normparam there."""
+
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self.function = function
+
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        self.function(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (0, "__init__")  # a builtin that takes any arguments and returns None
+
+
+def after_load(module: nn.Module, function: Callable[[Any], object]) -> RemovableHandle:
+    """Call `function(module)` when a state dict has been loaded into it and its children."""
+    table = module._load_state_dict_post_hooks  # a scripted module refuses the public method
+    handle = RemovableHandle(table)
+    table[handle.id] = Transient(function)
+    return handle
+
+
+def has_step_hooks(optimizer: object) -> bool:
+    """False for a wrapper that skipped `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_post_hooks")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
@@ -206,3 +207,25 @@ def has_values(tensor: Tensor) -> bool:
     if tensor.is_meta or not tensor.numel() or tensor.layout is not torch.strided:
         return False
     return type(tensor) not in PLAIN or tensor.untyped_storage().nbytes() > 0
+
+
+# A compiler would drop a plain `clone`, and save its input instead.
+@torch.library.custom_op("normparam::opaque_copy", mutates_args=())
+def _opaque_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+_opaque_copy.register_fake(torch.empty_like)
+
+
+def steady(buffer: Tensor) -> Tensor:
+    """`buffer`, safe from DDP's broadcast between two compiled forwards and their backward.
+
+    On older torch that broadcast counts as a write, which would make the backward pass raise.
+    """
+    if not is_optimizing():
+        return buffer
+    if buffer.requires_grad or not (dist.is_available() and dist.is_initialized()):
+        return buffer
+    copy: Tensor = _opaque_copy(buffer)
+    return copy

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from normparam._torch.hooks import after_load
-from normparam._torch.modules import Load, Notified
+from normparam._torch.modules import Load, Notified, after_load
 from normparam._torch.runtime import is_capturing, uncompiled
-from normparam.averaging import batch_norm, choosing, editing, ensemble, importing, saving, swapping
+from normparam.averaging import choosing, editing, saving, writing
 from normparam.averaging.copies import Copies
+from normparam.averaging.editing import Forward, recalibrate
 from normparam.averaging.options import Beta, Options, Policy, Rules
-from normparam.averaging.schedules import Constant
 from normparam.averaging.teachers import Teacher, Teachers
 from normparam.averaging.tracker import Tracker
-from normparam.spectral.sync import after_step
+from normparam.schedules import Constant
+from normparam.spectral.sync import triggers
 from normparam.weights import native
 
 _FREE = {"beta": "schedules", **{n: n for n in ("start_iteration", "every", "check_finite")}}
@@ -97,7 +97,7 @@ class ModelAverage(Notified):
 
     def _start(self, tracker: Tracker) -> None:
         self._tracker, self._copies = tracker, Copies(tracker)
-        self._teachers, self._swap = Teachers(tracker), swapping.OpenSwap(tracker)
+        self._teachers, self._swap = Teachers(tracker), writing.OpenSwap(tracker)
         self._attached: weakref.WeakKeyDictionary[Optimizer, RemovableHandle]
         self._attached = weakref.WeakKeyDictionary()
         after_load(self, refresh)
@@ -193,14 +193,14 @@ class ModelAverage(Notified):
 
     def attach(self, optimizer: Optimizer) -> RemovableHandle:
         """Update after each real step of `optimizer`, and return a handle with `.remove()`."""
-        optimizer = after_step.innermost(optimizer)
+        optimizer = triggers.innermost(optimizer)
         earlier = self._attached.get(optimizer)
         if earlier is not None and earlier.id in (earlier.hooks_dict_ref() or ()):
             raise ValueError(
                 "This average is already attached to this optimizer, and would update twice a "
                 "step. Attach once."
             )
-        self._attached[optimizer] = after_step.after_each_step(optimizer, self._update)
+        self._attached[optimizer] = triggers.after_each_step(optimizer, self._update)
         return self._attached[optimizer]
 
     def choose(
@@ -225,7 +225,7 @@ class ModelAverage(Notified):
 
     def ensemble(self, *args: Any, **kwargs: Any) -> Any:
         """Every average's output, stacked along a new first axis."""
-        return ensemble.run_all(self._tracker, self._model, args, kwargs)
+        return choosing.run_all(self._tracker, self._model, args, kwargs)
 
     @contextlib.contextmanager
     def swapped(self, index: int = 0) -> Iterator[nn.Module]:
@@ -233,7 +233,7 @@ class ModelAverage(Notified):
 
         The model's train or eval mode is left alone.
         """
-        with self._swap.kept(None), swapping.swapped(self._tracker, self._index(index)):
+        with self._swap.kept(None), writing.swapped(self._tracker, self._index(index)):
             yield self.module
 
     @contextlib.contextmanager
@@ -276,7 +276,7 @@ class ModelAverage(Notified):
             num_updates: how many updates it has had, where the state does not say.
         """
         chosen = None if index is None else self._index(index)
-        importing.load_average(self._tracker, state_dict, chosen, num_updates)
+        saving.load_average(self._tracker, state_dict, chosen, num_updates)
         refresh(self)
 
     def recalibrate_batch_norm(
@@ -284,7 +284,7 @@ class ModelAverage(Notified):
         batches: Iterable[Any] | Callable[[], Any],
         *,
         num_batches: int | None = None,
-        forward: batch_norm.Forward | None = None,
+        forward: Forward | None = None,
         progress: bool = True,
     ) -> None:
         """Measure every average's batch-norm statistics anew. The next update blends on from them.
@@ -296,7 +296,7 @@ class ModelAverage(Notified):
             forward: `forward(model, batch)` runs one batch, where the rule above does not fit.
             progress: show progress on standard error.
         """
-        batch_norm.recalibrate(self._tracker, batches, num_batches, forward, progress)
+        recalibrate(self._tracker, batches, num_batches, forward, progress)
         refresh(self)
 
     def restart(self) -> None:
@@ -306,7 +306,7 @@ class ModelAverage(Notified):
 
     def copy_to_model(self, index: int = 0) -> None:
         """Make an average the live model exactly, or raise. Parameters stay the same objects."""
-        swapping.copy_to_model(self._tracker, self._index(index))
+        writing.copy_to_model(self._tracker, self._index(index))
 
     copy_s2t, copy_t2s = restart, copy_to_model
 
@@ -353,7 +353,7 @@ def tracker_of(average: ModelAverage) -> Tracker:
     return average._tracker  # noqa: SLF001
 
 
-def open_swap_of(average: ModelAverage) -> swapping.OpenSwap:
+def open_swap_of(average: ModelAverage) -> writing.OpenSwap:
     return average._swap  # noqa: SLF001
 
 

@@ -18,10 +18,10 @@ from normparam import migrate
 from normparam._checks import not_allowed
 from normparam._torch.wrappers import gathered, local, placed
 from normparam._undo import Undo, same_random_numbers, set_aside
-from normparam.averaging import saving, swapping
+from normparam.averaging import saving, writing
 from normparam.averaging.average import ModelAverage, open_swap_of, tracker_of
 from normparam.averaging.choosing import name_of
-from normparam.spectral.sync import after_step, on_eval
+from normparam.spectral.sync import loaders, triggers
 from normparam.weights.changes import checksum
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import attributes_of
@@ -91,7 +91,7 @@ def to_eval_point(optimizers: Iterable[Any], model: nn.Module) -> list[Any]:
     for optimizer in found:
         optimizer.eval()
     if found:  # as scoring the live weights would have done
-        on_eval.check(model)
+        loaders.check(model)
     return found
 
 
@@ -135,7 +135,7 @@ class CallbackCore:
         self.detach()
         self._handles = [
             self.ready(model).attach(optimizer),
-            after_step.after_each_step(after_step.innermost(optimizer), self._on_step),
+            triggers.after_each_step(triggers.innermost(optimizer), self._on_step),
         ]
         self.optimizer, self.has_stepped, self.noted = optimizer, False, None
 
@@ -193,7 +193,7 @@ class CallbackCore:
                 undo.enter_context(open_swap_of(self.average).kept(None))
                 if index is not None:
                     tracker = tracker_of(self.average)
-                    undo.enter_context(swapping.for_saving(tracker, index, new_memory))
+                    undo.enter_context(writing.for_saving(tracker, index, new_memory))
             yield
 
     def state(self, wanted: bool = True) -> dict[str, Tensor]:

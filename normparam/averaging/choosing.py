@@ -1,4 +1,4 @@
-"""Scoring the live model and its averages, and keeping the best."""
+"""Running all the averages: to score them and keep the best, or as an ensemble."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +14,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from normparam._torch.runtime import map_leaves
 from normparam._undo import same_random_numbers
+from normparam.averaging.attributes import has_own_modes
 from normparam.averaging.copies import fresh_copy
 from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.writing import write
-from normparam.checkpoints import posthoc
-from normparam.checkpoints.snapshots import files_in, read_folder, read_shapes
+from normparam.checkpoints.snapshots import (
+    LARGEST_ERROR,
+    Mix,
+    files_in,
+    fit,
+    mean_of,
+    read_folder,
+    read_shapes,
+)
+from normparam.linalg.matrix import autocast_off
+from normparam.weights.computed import refresh_all
 from normparam.weights.copying import fold
 from normparam.weights.mean import first_difference
 
@@ -45,17 +57,17 @@ class Comparison:
         return "\n".join([f"{'model':{width}}  {'score':>11}", *rows])
 
 
-def _average(tracker: Tracker, index: int, mix: posthoc.Mix | None = None) -> nn.Module:
+def _average(tracker: Tracker, index: int, mix: Mix | None = None) -> nn.Module:
     """As a plain model; with the `mix` of snapshots in place of what it stores."""
     model = fresh_copy(tracker, index)[0]
     if mix is not None:
         own = model.train().state_dict()  # a layer may merge weights in eval mode
-        mean = posthoc.mean_of(mix, into=own)
+        mean = mean_of(mix, into=own)
         write([own[name] for name in mean], [*mean.values()], [*model.modules()])
     return model if tracker.options.folded else fold(model)
 
 
-def _mixes(tracker: Tracker, folder: Path) -> dict[str, posthoc.Mix]:
+def _mixes(tracker: Tracker, folder: Path) -> dict[str, Mix]:
     last = tracker.own_step(folder)
     own = max((step for step, _ in files_in(folder) if step <= last), default=None)
     snapshots = read_folder(folder, own, False)
@@ -67,8 +79,8 @@ def _mixes(tracker: Tracker, folder: Path) -> dict[str, posthoc.Mix]:
     shapes = {each.name: each.shape for each in tracker.tensors if each.policy != "excluded"}
     if difference := first_difference(shapes, read_shapes(snapshots[-1])):
         raise ValueError(f"{snapshots[-1].path} is not of this model: {difference}. Pass its own.")
-    fits = {f"width {width}": posthoc.fit(snapshots, width) for width in WIDTHS}
-    return {name: mix for name, (mix, error) in fits.items() if error <= posthoc.LARGEST_ERROR}
+    fits = {f"width {width}": fit(snapshots, width) for width in WIDTHS}
+    return {name: mix for name, (mix, error) in fits.items() if error <= LARGEST_ERROR}
 
 
 def _number(value: Any) -> float:
@@ -108,3 +120,57 @@ def choose(
     if best is None or kept is None:
         raise ValueError("Every score is NaN. Check the score function and its data.")
     return Comparison(scores, best, kept.eval())
+
+
+_NO_MEMORY = re.compile("out of memory|allocate memory|not enough memory|ALLOC_FAILED")
+
+
+def _stack_leaves(*leaves: Any) -> Any:
+    return torch.stack(leaves) if isinstance(leaves[0], Tensor) else leaves[0]
+
+
+def _maps(layer: nn.Module) -> bool:
+    """Not a recurrent layer, nor one that may cache or merge its weights on entering eval mode."""
+    return not (has_own_modes(layer) or isinstance(layer, nn.RNNBase | nn.RNNCellBase))
+
+
+@autocast_off()
+def _stacked(tracker: Tracker, model: Callable[[int], nn.Module]) -> dict[str, Tensor]:
+    if not tracker.options.folded:  # each average has spectral-norm state of its own
+        parameters, buffers = torch.func.stack_module_state([*map(model, range(tracker.count))])
+        return {**parameters, **buffers}
+    tensors = {}
+    for tracked in tracker.stored:
+        rows = tracked.rows
+        if not tracker.started or tracked.mask() is not None:
+            rows = torch.stack([tracker.value(tracked, index) for index in range(tracker.count)])
+        rows = rows.to(tracked.device, tracked.dtype)
+        tensors[tracked.name] = rows.expand(tracker.count, *tracked.shape)
+    return tensors
+
+
+def run_all(
+    tracker: Tracker,
+    model: Callable[[int], nn.Module],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """`vmap` of the first model over the stack, or a loop over the models where that cannot be."""
+    template = model(0)
+
+    def call(row: dict[str, Tensor]) -> Any:
+        return torch.func.functional_call(template, row, args, kwargs)
+
+    tracker.follow()
+    # A capturable average's model has a hook that writes to its tensors.
+    plain = not (tracker.options.capturable or any(tracker.attributes))
+    if tracker.stored and plain and all(map(_maps, template.modules())):
+        try:
+            return torch.vmap(call, randomness="different")(_stacked(tracker, model))
+        except (RuntimeError, ValueError) as error:
+            # No batching rule, or a branch on a value. A fault of the model's recurs in the loop.
+            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+                raise
+        finally:
+            refresh_all(template.modules())
+    return map_leaves(_stack_leaves, *[model(at)(*args, **kwargs) for at in range(tracker.count)])

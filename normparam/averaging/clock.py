@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from normparam.averaging.options import Options
-from normparam.averaging.schedules import check_beta
+from normparam.schedules import check_beta
 
 
 class Clock(NamedTuple):

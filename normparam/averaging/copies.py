@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normparam._torch.fused import flat
-from normparam._torch.hooks import Transient
-from normparam._torch.modules import buffers_of, call_hooks_of, children_of, parameters_of
+from normparam._torch.modules import (
+    Transient,
+    buffers_of,
+    call_hooks_of,
+    children_of,
+    parameters_of,
+)
 from normparam._torch.runtime import is_capturing
-from normparam.averaging import edits
+from normparam._torch.wrappers import local
 from normparam.averaging.attributes import AttributeSync, Structure, has_own_modes, override
 from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker, outside_autograd
@@ -25,6 +30,60 @@ from normparam.weights.changes import Baseline
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import independent_copy
 from normparam.weights.naming import layers_of
+
+
+def is_editable(tracked: Tracked) -> bool:
+    """A quantizer's range is, like a cache, the live model's, though any forward pass moves it."""
+    raw = local(tracked.identity).data
+    is_range = tracked.policy == "live" and hasattr(tracked.layer, "calculate_qparams")
+    return tracked.is_dense and type(raw) is Tensor and not raw.is_meta and not is_range
+
+
+def merged_in(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those that have added an adapter to their weight, which the average would then add again."""
+    return [layer for layer in layers if getattr(layer, "merged", None) is True]
+
+
+def keep(tracker: Tracker, index: int, edits: Mapping[Tracked, tuple[Tensor, Tensor]]) -> set[str]:
+    """Keep the entries that differ between each tensor's old and new values, all or nothing.
+
+    Returns the names of the tensors that have any.
+    """
+    changes = {}
+    for tracked, (old, new) in edits.items():
+        if new.shape != old.shape and tracked.policy != "live":  # a layer may regrow its mask
+            raise ValueError(
+                f"{tracked.name} was given the shape {tuple(new.shape)}, and the average has "
+                f"{tuple(old.shape)}. Change values only."
+            )
+        old = old.to(new) if new.shape == old.shape else new
+        changed = (new != old) & ~(new.isnan() & old.isnan())
+        if tracker.inventory.on_any_rank(changed.any().float()):
+            # An entry that was left alone keeps the precision that the model lacks.
+            own = tracker.value(tracked, index, cast=False)
+            changes[tracked] = torch.where(changed.to(own.device), new.to(own), own)
+    tracker.edit(changes, index, "The edited model")
+    return {tracked.name for tracked in changes}
+
+
+def is_rounding(new: Tensor, old: Tensor) -> bool:
+    """Whether it is only what a merge and an unmerge leave, as loralib's `eval` and `train` do."""
+    if new.shape != old.shape or not new.is_floating_point():
+        return False
+    return bool((new - old).norm() <= 4 * torch.finfo(new.dtype).eps * old.norm())
+
+
+def check_takes_edit(tracker: Tracker, index: int, weight: Tracked) -> None:
+    clock = tracker.clock
+    if not weight.raw().requires_grad:
+        raise ValueError(
+            f"{weight.name} is frozen. To change it, use `with average.editing() as model:`."
+        )
+    if clock.kept(tracker.options, clock.updates + 1)[index] == 0:
+        raise ValueError(
+            f"The next update would replace {weight.name} with the live weight. To go on from a "
+            "saved average, call load_average(state_dict, num_updates=...)."
+        )
 
 
 def _frozen(model: nn.Module) -> nn.Module:
@@ -68,7 +127,7 @@ class Copy:
             table = parameters_of(layers[path])
             self._slots[name] = table if attribute in table else buffers_of(layers[path]), attribute
         tensors = tracker.inventory.by_name.items()
-        self._watched = [(name, self._slots[name]) for name, t in tensors if edits.is_editable(t)]
+        self._watched = [(name, self._slots[name]) for name, t in tensors if is_editable(t)]
         self._layers_alive = len(layers)
         self._mirrors_wanted: bool | None = None
         self._inherited = {key for m in layers.values() for t in call_hooks_of(m) for key in t}
@@ -206,7 +265,7 @@ class Copy:
         names = self._baseline.changed(tensors)
         with self._in_train_mode() if names else contextlib.nullcontext():
             found = {name: tensors[name].clone() for name in names if name in tensors}
-            is_merged = bool(names and edits.merged_in(layers.values()))
+            is_merged = bool(names and merged_in(layers.values()))
         is_reshaped = self.model() is not None and _outline(layers) != self._outline
         if (
             is_merged
@@ -232,12 +291,12 @@ class Copy:
         for name, new in found.items():
             tracked = tracker.inventory.by_name[name]
             old = tracker.value(tracked, self.index, cast=False).to(new)
-            if self._own_modes and edits.is_rounding(new, old):
+            if self._own_modes and is_rounding(new, old):
                 continue
             if tracked.is_parameter and tracked.rows is not None and not torch.equal(new, old):
-                edits.check_takes_edit(tracker, self.index, tracked)
+                check_takes_edit(tracker, self.index, tracked)
             changes[tracked] = old, new
-        edits.keep(tracker, self.index, changes)
+        keep(tracker, self.index, changes)
 
     def __bool__(self) -> bool:
         """Whether anything is left of the model."""

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normparam import schedules
 from normparam._checks import check_count
-from normparam.averaging import schedules
-from normparam.averaging.schedules import BUILT_IN, Constant, Schedule, check_beta
 from normparam.linalg.matrix import working_dtype
+from normparam.schedules import BUILT_IN, Constant, Schedule, check_beta
 from normparam.weights.naming import as_rules
 
 Beta = float | Sequence[float | Schedule] | Schedule  # LightningCLI saves by the first that fits

@@ -13,9 +13,8 @@ from normparam.averaging.tracked import Inventory, Tracked
 from normparam.averaging.writing import write
 from normparam.linalg.matrix import autocast_off
 from normparam.weights import lora
-from normparam.weights.blending import role_of
 from normparam.weights.copying import independent_copy
-from normparam.weights.mean import ModelMean, first_difference, masks_in, shapes_of, shares
+from normparam.weights.mean import ModelMean, first_difference, masks_in, role_of, shapes_of, shares
 from normparam.weights.naming import layers_of
 
 State = dict[str, Tensor]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from normparam._messages import listed
+from normparam._checks import listed
 from normparam._torch.wrappers import is_sharded, local
 from normparam._undo import Undo
 from normparam.averaging.tracked import Inventory, Tracked, reshard

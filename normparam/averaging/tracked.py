@@ -23,7 +23,7 @@ from normparam._torch.modules import (
 from normparam._torch.wrappers import from_local, is_fsdp, is_sharded, is_under_fsdp1, local
 from normparam.averaging.options import Policy
 from normparam.linalg.state import State
-from normparam.spectral.estimates import factors_of
+from normparam.spectral.monitor import factors_of
 from normparam.spectral.norm import Norm
 from normparam.weights.computed import Computed, Parametrized, computed_in, inputs_in
 from normparam.weights.naming import join, layers_of

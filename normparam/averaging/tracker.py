@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from normparam._torch.runtime import is_capturing
 from normparam._torch.wrappers import local
 from normparam._undo import Undo
-from normparam.averaging import initial_values
+from normparam.averaging import reconciling
 from normparam.averaging.clock import Clock, DeviceClock, HostClock
 from normparam.averaging.options import Options
 from normparam.averaging.reconciling import check_names, give_rows, match
 from normparam.averaging.tracked import Inventory, Tracked, reshard
 from normparam.averaging.update import Mirrors, Stack
-from normparam.linalg.floats import not_finite
-from normparam.linalg.matrix import autocast_off
+from normparam.linalg.matrix import autocast_off, not_finite
 
 Attributes = dict[tuple[str, str], Any]
 """Plain attributes in which an average differs from the live model, by layer path and name."""
@@ -66,7 +65,7 @@ class Tracker:
         self._block: str | None = None
         self._clock: HostClock | DeviceClock = HostClock()
         self._told, self._captured = 0, False
-        self._watch: initial_values.Watch | None = None
+        self._watch: reconciling.Watch | None = None
         self.on_reseed: Callable[[], Callable[[str], None] | None] = lambda: None
         """A weak reference to a method that hears of each load before the first update."""
         self.keep_edits: Callable[[], Callable[[bool], Mirrors] | None] = lambda: None
@@ -98,7 +97,7 @@ class Tracker:
     def _rewatch(self) -> None:
         if self._watch is not None:
             self._watch.close()
-        self._watch = None if self.started else initial_values.Watch(self.stored, self._reseed)
+        self._watch = None if self.started else reconciling.Watch(self.stored, self._reseed)
 
     def _reseed(self, name: str, value: Tensor) -> None:
         rows = self.inventory.by_name[name].rows
@@ -249,7 +248,7 @@ class Tracker:
         value = (
             tracked.rows[index % len(tracked.rows)]
             if self.started
-            else initial_values.first_value(tracked)
+            else reconciling.first_value(tracked)
         )
         if self.lost is None and (mask := tracked.mask()) is not None:
             value = value * mask.to(value.device)
@@ -333,7 +332,7 @@ class Tracker:
                     "with copy_to_model() or from a checkpoint."
                 )
             for tracked in self.stored:
-                self.overwrite({tracked: initial_values.first_value(tracked)[None]})
+                self.overwrite({tracked: reconciling.first_value(tracked)[None]})
         now, self.attributes = self.clock, [{} for _ in self.attributes]
         self._set_clock(now._replace(blended=now.updates, origin=now.updates))
         self.snapshot_steps = {}

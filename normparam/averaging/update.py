@@ -13,8 +13,7 @@ from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, flat, lerp_unless
 from normparam._torch.runtime import foreach_copy_
 from normparam.averaging.clock import Tick
 from normparam.averaging.tracked import Live, Tracked
-from normparam.linalg.floats import lerp_stochastically
-from normparam.linalg.matrix import working_dtype
+from normparam.linalg.matrix import lerp_stochastically, working_dtype
 
 Mirrors = dict[Tracked, list[tuple[int, Tensor]]]
 """Flat tensors that are blended as a large tensor's row is, each with that row's index."""

@@ -9,14 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from normparam._messages import Argument, Message, listed
+from normparam._checks import Argument, Message, listed
 from normparam.checkpoints import adapter_configs, vocabularies
-from normparam.checkpoints.adapter_configs import Configs
-from normparam.checkpoints.adapter_scales import Scale, Settings
+from normparam.checkpoints.adapter_configs import Configs, Scale, Settings
 from normparam.checkpoints.files import about
 from normparam.checkpoints.finding import State
-from normparam.checkpoints.inputs import Input
-from normparam.checkpoints.matching import Skip
+from normparam.checkpoints.inputs import Input, Skip
 from normparam.checkpoints.report import Report, leave_out
 from normparam.weights.lora import MERGE_FIRST, Pair, pairs_in, unknown_factors
 from normparam.weights.mean import first_difference

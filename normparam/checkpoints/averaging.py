@@ -12,14 +12,20 @@ from typing import NamedTuple
 
 import torch
 
-from normparam._checks import check_count, not_allowed
-from normparam._messages import Argument, Message, listed
-from normparam.checkpoints import files, folders, posthoc, runs, trainer_file, vocabularies, writing
-from normparam.checkpoints.atomic import atomic_folder
+from normparam._checks import Argument, Message, check_count, listed, not_allowed
+from normparam.checkpoints import (
+    files,
+    folders,
+    runs,
+    snapshots,
+    trainer_file,
+    vocabularies,
+    writing,
+)
 from normparam.checkpoints.blending import Blend, Context
+from normparam.checkpoints.files import atomic_folder
 from normparam.checkpoints.finding import has_layers
-from normparam.checkpoints.inputs import Choice, Input, Source
-from normparam.checkpoints.matching import Skip
+from normparam.checkpoints.inputs import Choice, Input, Skip, Source
 from normparam.checkpoints.report import Report, Watcher, leave_out
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.converting import Dims
@@ -192,9 +198,9 @@ def _from_snapshots(folder: Path, width: float, options: Options, report: Report
     files.check_output(output, folder.glob("*.safetensors"), options.force)
     if files.is_safetensors(output) and folder.is_dir() and output.parent.samefile(folder):
         raise ValueError(f"{output} would be mistaken for a snapshot. Write it to another folder.")
-    mix = posthoc.mix_for(folder, width, options.step, options.allow_missing)
+    mix = snapshots.mix_for(folder, width, options.step, options.allow_missing)
     report.inputs, report.shares = [s.path for s, _ in mix], [share for _, share in mix]
-    files.save(state := posthoc.mean_of(mix), output)
+    files.save(state := snapshots.mean_of(mix), output)
     report.notes.append(f"Wrote {len(state)} tensors to {output}")
 
 

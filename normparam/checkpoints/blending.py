@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from normparam._messages import Argument, Message, listed
-from normparam.checkpoints import files, matching, vocabularies
+from normparam._checks import Argument, Message, listed
+from normparam.checkpoints import files, inputs, vocabularies
 from normparam.checkpoints.adapters import Adapters
 from normparam.checkpoints.files import about
 from normparam.checkpoints.finding import State, units
 from normparam.checkpoints.inputs import Input
 from normparam.checkpoints.report import Report, Watcher, leave_out
-from normparam.weights.blending import role_of
 from normparam.weights.converting import Dims, dim_for, folded_items
 from normparam.weights.layouts import detect, read, restated
-from normparam.weights.mean import ModelMean, masks_in
+from normparam.weights.mean import ModelMean, masks_in, role_of
 
 _HASHES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
 
@@ -25,7 +24,7 @@ class Context(NamedTuple):
 
     dims: Dims
     rank: int | None
-    skip: matching.Skip
+    skip: inputs.Skip
     report: Report
     watcher: Watcher
 
@@ -64,7 +63,7 @@ class Blend:
         self.adapters = Adapters(sources, writes_config)
         self._units = [_units(source, self.adapters.keys) for source in sources]
         self._grown = vocabularies.grown(sources)
-        shapes: list[matching.Shapes] = [
+        shapes: list[inputs.Shapes] = [
             {
                 n: self._grown.get(n, getattr(s.like[keys[0]], "shape", ()))
                 for n, keys in own.items()
@@ -74,9 +73,9 @@ class Blend:
         every = {name: keys for own in self._units for name, keys in own.items()}
         place = "" if self.first.name == "." else f"{self.first.name}/"
         skipped = [n for n, keys in every.items() if context.skip.matches(n, place + n, *keys)]
-        odd = (matching.unlike if is_loose else matching.odd_indices)(sources, shapes)
+        odd = (inputs.unlike if is_loose else inputs.odd_indices)(sources, shapes)
         left = dict.fromkeys(odd, "not alike in all the inputs") | dict.fromkeys(skipped, "skipped")
-        matching.check_alike(sources, shapes, left)
+        inputs.check_alike(sources, shapes, left)
         self._names = [name for name in self._units[0] if name not in left]
         self._kept = {name: None for name in self._units[newest] if name in left}
         for name in self._kept:
@@ -113,7 +112,7 @@ class Blend:
         like = self.first.like
         masks = masks_in({k: like[k] for n in names if n in like for k in self._units[0][n][:2]})
         mean = ModelMean(
-            lambda name, value: role_of(name, value, like), masks, self._grown, matching.SKIP_IT
+            lambda name, value: role_of(name, value, like), masks, self._grown, inputs.SKIP_IT
         )
 
         def items(at: int) -> Iterator[tuple[str, Any]]:

@@ -5,8 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import os
 import pickle
 import re
+import shutil
+import signal
+import threading
+import uuid
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,11 +21,85 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normparam._messages import Argument, Message, listed, text_of
-from normparam.checkpoints import limits
-from normparam.checkpoints.atomic import atomically
-from normparam.checkpoints.stand_ins import PICKLE, StandIns
-from normparam.weights.reading import AmbiguousAxisError
+from normparam._checks import Argument, Message, listed, text_of
+from normparam.checkpoints import unpickling
+from normparam.checkpoints.unpickling import PICKLE, StandIns
+from normparam.weights.layouts import AmbiguousAxisError
+
+
+@contextlib.contextmanager
+def _unwinding() -> Iterator[None]:
+    """Let the block clean up before a signal ends the process. A program's own handlers stay."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [
+        number
+        for number in signal.Signals
+        if number.name in ("SIGTERM", "SIGHUP")
+        if is_main and signal.getsignal(number) is signal.SIG_DFL
+    ]
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        raise SystemExit(128 + number)
+
+    try:
+        for number in fatal:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.partial")
+
+
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A scratch path beside `path`, which takes its place and its mode if the block succeeds."""
+    scratch = _beside(path)
+    with _unwinding():
+        try:
+            scratch.touch()
+            # Without an old file, what the umask gives: some writers make a private one.
+            mode = (path if path.exists() else scratch).stat().st_mode
+            scratch.chmod(mode | 0o600)
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.chmod(mode)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder."""
+    path = path.resolve()
+    scratch, old = _beside(path), _beside(path)
+    with _unwinding():
+        try:
+            scratch.mkdir()
+            if path.exists():
+                shutil.copymode(path, scratch)
+            yield scratch
+            if path.exists():
+                for file in scratch.rglob("*"):
+                    if (before := path / file.relative_to(scratch)).exists():
+                        shutil.copymode(before, file)
+                path.rename(old)
+            scratch.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+            for folder in (scratch, old):
+                shutil.rmtree(folder, ignore_errors=True)
+
 
 EXPORT = (
     "Where you trust the file and have its code, export the weights: "
@@ -126,10 +205,10 @@ def _load_torch(path: Path, zipped: bool, stand_ins: StandIns) -> Any:
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise _unread(path, error, stand_ins) from error
     with about(path):
-        limits.check_size(unpacked, path.stat().st_size)
+        unpickling.check_size(unpacked, path.stat().st_size)
     # Mapping needs the name, but torch trusts a name that ends in .safetensors.
     mapped = zipped and not unpacked and path.suffix != ".safetensors"
-    while len(stand_ins.classes) <= limits.MAX_CLASSES:
+    while len(stand_ins.classes) <= unpickling.MAX_CLASSES:
         is_first = not stand_ins.classes
         try:
             with warnings.catch_warnings(), stand_ins.allowed(), path.open("rb") as file:
@@ -142,7 +221,7 @@ def _load_torch(path: Path, zipped: bool, stand_ins: StandIns) -> Any:
             with contextlib.suppress(Exception):
                 stand_ins.add_all(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     raise ValueError(
-        f"{path} holds objects of more than {limits.MAX_CLASSES} classes, the limit. {EXPORT}"
+        f"{path} holds objects of more than {unpickling.MAX_CLASSES} classes, the limit. {EXPORT}"
     )
 
 
@@ -156,10 +235,10 @@ def parse_json(data: bytes, path: Path) -> dict[str, Any]:
 
 
 def _json_bytes(path: Path) -> bytes:
-    if (size := path.stat().st_size) > limits.MAX_JSON:
+    if (size := path.stat().st_size) > unpickling.MAX_JSON:
         raise ValueError(
             f"{path} is too large: {size} bytes, and the limit for an index or a config is "
-            f"{limits.MAX_JSON // 2**20} MiB. Save it without indentation, or with fewer keys."
+            f"{unpickling.MAX_JSON // 2**20} MiB. Save it without indentation, or with fewer keys."
         )
     return path.read_bytes()
 
@@ -220,7 +299,7 @@ def load(path: Path, stand_ins: StandIns | None = None) -> Any:
     else:
         contents = _load_torch(path, kind == "zip", stand_ins or StandIns())
     with about(path):
-        limits.check_contents(contents, path.stat().st_size)
+        unpickling.check_contents(contents, path.stat().st_size)
     return contents
 
 

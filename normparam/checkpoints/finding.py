@@ -11,23 +11,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normparam._messages import Argument, Message, listed
+from normparam._checks import Argument, Message, listed
 from normparam._torch.modules import EXTRA_STATE_KEY, PICKLED_TABLES, UNSAVED_FIELD
 from normparam._torch.wrappers import COMPILED_PREFIX
-from normparam.checkpoints import limits
+from normparam.checkpoints import unpickling
 from normparam.checkpoints.files import EXPORT
-from normparam.checkpoints.limits import (
+from normparam.checkpoints.unpickling import (
     MAX_AVERAGES,
     MAX_DEPTH,
     MAX_LAYERS,
+    Inert,
     Place,
     children,
     leaves,
 )
-from normparam.checkpoints.stand_ins import Inert
-from normparam.weights.averagers import COUNTER, SHADOWS, STACK, foreign, under, without_used_scales
-from normparam.weights.blending import is_blendable
+from normparam.weights.converting import (
+    COUNTER,
+    SHADOWS,
+    STACK,
+    foreign,
+    under,
+    without_used_scales,
+)
 from normparam.weights.layouts import detect
+from normparam.weights.mean import is_blendable
 
 State = dict[str, Any]
 _OUR_CALLBACK = re.compile(r"callbacks/ModelAverageCallback\[(.*)\]")
@@ -145,9 +152,9 @@ def _state_of(module: Inert, allowance: Iterator[int]) -> State:
         if not waiting:
             return state
         prefix, layer, depth = waiting.pop()
-        limits.check_depth(depth)
+        unpickling.check_depth(depth)
         tensors, layers = _tables_of(layer) or ((), ())
-        if len(prefix) > limits.MAX_KEY:
+        if len(prefix) > unpickling.MAX_KEY:
             return {prefix: torch.empty(0)}  # which is then refused, as any long key
         if len(state) + len(tensors) + len(waiting) + len(layers) > MAX_LAYERS:
             break
@@ -226,8 +233,8 @@ class Contents:
             own = self._own(value, is_beside=bool(inner) or in_object)
             found = _models_of(value, own, place, self._around(place)) if own else {}
         # Modules may share their layers, so the limits hold for all of them together.
-        self._unpacked += limits.size_of(own)
-        limits.check_size(self._unpacked, self._size)
+        self._unpacked += unpickling.size_of(own)
+        unpickling.check_size(self._unpacked, self._size)
         for name, model in found.items() if own else ():
             yield "/".join((*place, name) if name else place) or ".", model
 

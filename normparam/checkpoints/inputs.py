@@ -1,22 +1,23 @@
-"""A checkpoint on disk and its models, whose tensors are read when they are wanted."""
+"""A checkpoint's models, read when they are wanted, and which of their tensors go into a mean."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normparam._messages import listed
-from normparam.checkpoints import distributed, files, finding
+from normparam._checks import Argument, Message, listed
+from normparam.checkpoints import files, finding, folders
 from normparam.checkpoints.files import about
 from normparam.checkpoints.finding import State, plain_names
-from normparam.checkpoints.limits import children
-from normparam.checkpoints.stand_ins import StandIns
-from normparam.weights.averagers import COUNTER
+from normparam.checkpoints.unpickling import StandIns, children
+from normparam.weights.converting import COUNTER
+from normparam.weights.mean import first_difference, is_blendable, is_codes
 
 
 class Choice(NamedTuple):
@@ -50,7 +51,7 @@ class Source:
         self.fetch: Callable[[Iterable[str]], State]
         self.stored: State = {}
         if path.is_dir():
-            folder = distributed.Folder(path, trust_dcp)
+            folder = folders.Folder(path, trust_dcp)
             self.stored, self._nested, self.fetch = folder.stored, folder.nested, folder.read
             self.files, self.size = list(path.iterdir()), folder.size
         else:
@@ -143,3 +144,67 @@ class Input:
         """A line on the tensors that are not the model's, if there are any."""
         places = listed(f"{place} ({count})" for place, count in self.left_out.most_common())
         return [f"Left out the tensors of {self.path} under: {places}"] if places else []
+
+
+Shapes = dict[str, Sequence[int]]
+SKIP_IT = Message(
+    "If it is no weight, but a cache or a statistic, pass it to ", Argument("skip"), "."
+)
+
+
+class Skip:
+    """The user's globs. It remembers which of them have matched."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self.globs, self.unused = globs, dict.fromkeys(globs)
+
+    def matches(self, *names: str) -> bool:
+        found = [g for g in self.globs if any(g == n or fnmatchcase(n, g) for n in names)]
+        for each in found:
+            self.unused.pop(each, None)
+        return bool(found)
+
+    def check_all_used(self, example: str) -> None:
+        for each in self.unused:
+            cause = f" matches no tensor. Give a whole name, such as {example}, or use *."
+            raise ValueError(Message(Argument("skip", [each]), cause))
+
+
+def _is_index(name: str, source: Input) -> bool:
+    value = source.like.get(name)
+    if not isinstance(value, Tensor) or is_blendable(value):
+        return False
+    # GPT-2's causal mask was once stored as bytes, under the name `bias`.
+    return name.endswith(".bias") or not is_codes(name.rpartition(".")[2], value)
+
+
+def odd_indices(sources: Sequence[Input], shapes: Sequence[Shapes]) -> list[str]:
+    """The integer tensors that only some of the models have."""
+    everywhere = set(shapes[0]).intersection(*shapes)
+    found = (
+        name
+        for source, own in zip(sources, shapes, strict=True)
+        for name in own
+        if name not in everywhere and _is_index(name, source)
+    )
+    return list(dict.fromkeys(found))
+
+
+def unlike(sources: Sequence[Input], shapes: Sequence[Shapes]) -> list[str]:
+    """All but the floating-point tensors that every model has in one shape."""
+    return [
+        name
+        for source, own in zip(sources, shapes, strict=True)
+        for name, shape in own.items()
+        if any(other.get(name) != shape for other in shapes) or _is_index(name, source)
+    ]
+
+
+def check_alike(sources: Sequence[Input], shapes: Sequence[Shapes], free: Collection[str]) -> None:
+    """Raise unless the models have the same tensors, the `free` ones apart."""
+    first, *_ = shapes = [{k: v for k, v in own.items() if k not in free} for own in shapes]
+    for source, own in zip(sources, shapes, strict=True):
+        if difference := first_difference(first, own):
+            where = "" if source.name == "." else f" under {source.name}"
+            cause = f"{source.path} does not match {sources[0].path}{where}: {difference}. "
+            raise ValueError(f"{cause}Average one architecture.")

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from normparam._messages import listed
+from normparam._checks import listed
 
 
 @dataclasses.dataclass

@@ -20,7 +20,7 @@ from normparam.checkpoints import files
 from normparam.checkpoints.finding import State
 from normparam.checkpoints.folders import TRAINER_FILE
 from normparam.checkpoints.inputs import Choice, Input, Source
-from normparam.weights.averagers import STACK, under
+from normparam.weights.converting import STACK, under
 
 LIVE = "live"
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")

@@ -11,7 +11,7 @@ from typing import Any
 
 from normparam.checkpoints import files
 from normparam.checkpoints.inputs import Input
-from normparam.checkpoints.limits import children
+from normparam.checkpoints.unpickling import children
 
 CONFIG = "config.json"
 TIE = "tie_word_embeddings"

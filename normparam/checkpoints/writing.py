@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normparam._messages import listed
+from normparam._checks import listed
 from normparam.checkpoints import adapter_configs, files, vocabularies
 from normparam.checkpoints.blending import Blend
 from normparam.checkpoints.finding import State, is_optimizer
 from normparam.checkpoints.folders import Weights
 from normparam.checkpoints.inputs import Input
-from normparam.checkpoints.limits import Place, children
 from normparam.checkpoints.report import Report, Watcher, leave_out
+from normparam.checkpoints.unpickling import Place, children
 
 MAX_SHARD = 2 * 10**9
 _BATCH = 2**27

@@ -13,11 +13,11 @@ from typing import Any
 import click
 
 import normparam
-from normparam._messages import text_of
+from normparam._checks import text_of
 from normparam.checkpoints import averaging, files, folders, trainer_file
-from normparam.checkpoints.atomic import atomically
+from normparam.checkpoints.files import atomically
 from normparam.checkpoints.inputs import Choice, Input
-from normparam.cli import display, inspecting
+from normparam.cli import display
 from normparam.diagnostics import plots
 from normparam.weights.converting import Dims, folded_items
 
@@ -103,7 +103,7 @@ def inspect(
     if plot is not None:
         files.check_output(plot, source.files, force)
     with files.about(file):
-        facts = inspecting.describe(source.read(), source.name, dims)
+        facts = display.describe(source.read(), source.name, dims)
     if plot is not None:
         ratios = {
             display.printable(row["name"]): row["true_norm"] / row["stored_estimate"]
@@ -117,7 +117,7 @@ def inspect(
     if as_json:
         click.echo(json.dumps(facts, indent=2))
     else:
-        inspecting.show(facts)
+        display.show(facts)
 
 
 @command.command()

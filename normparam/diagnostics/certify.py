@@ -4,23 +4,51 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from normparam._torch.modules import CONVS, TRANSPOSED, in_mode
-from normparam.diagnostics.normalized import Normalized, normalized_in
-from normparam.linalg.conv_geometry import Geometry, covers
+from normparam._torch import stock_norms
+from normparam._torch.modules import CONVS, TRANSPOSED, has_stock_conv_forward, in_mode
+from normparam.linalg.conv import Geometry, covers
 from normparam.linalg.matrix import autocast_off, on_host
+from normparam.linalg.spec import NormSpec
 from normparam.linalg.tight import gain_found, proved_norm
 from normparam.spectral.base import Parametrization
-from normparam.spectral.geometry import geometry_of
-from normparam.spectral.layer import has_stock_conv_forward
+from normparam.spectral.conv_norm import geometry_of
+from normparam.spectral.norm import Norm
+from normparam.weights.computed import Scaled, computed_in
 from normparam.weights.copying import independent_copy
+from normparam.weights.layouts import gains
 from normparam.weights.naming import join, layers_of
-from normparam.weights.reading import gains
+
+
+class Normalized(NamedTuple):
+    path: str
+    layer: nn.Module
+    name: str
+    steps: list[Any]
+    """The tensor's parametrizations, or its hook."""
+    at: int
+    """Which of them is the norm."""
+    spec: NormSpec
+    targets: list[float]
+    """One for each block."""
+
+
+def normalized_in(model: nn.Module) -> Iterator[Normalized]:
+    for path, layer in layers_of(model):
+        for name, computed in computed_in(layer).items():
+            steps = computed.steps()[-1:] if isinstance(computed, Scaled) else computed.steps()
+            for at, step in enumerate(steps):
+                if isinstance(step, Norm):
+                    targets = step.target.abs().tolist()
+                    yield Normalized(path, layer, name, steps, at, step.spec, targets)
+                elif stock_norms.is_spectral(step):
+                    yield Normalized(path, layer, name, steps, at, NormSpec(step.dim), [1.0])
+
 
 M = TypeVar("M", bound=nn.Module)
 _NEAR = 0.9

@@ -24,8 +24,16 @@ from normparam.linalg.matrix import (
     read_all,
     working_dtype,
 )
-from normparam.linalg.power import is_small, iterate, noise_levels, solve
-from normparam.linalg.products import Separate, Stacked, cropped, padded
+from normparam.linalg.power import (
+    Separate,
+    Stacked,
+    cropped,
+    is_small,
+    iterate,
+    noise_levels,
+    padded,
+    solve,
+)
 from normparam.linalg.spec import NormSpec
 from normparam.linalg.state import JUMP, STILL, Cause, State, next_fingerprint, relative_gap
 

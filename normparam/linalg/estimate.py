@@ -1,4 +1,4 @@
-"""The power estimate, and the factor that turns any estimate into a target."""
+"""The power estimate of a weight or its chunks, and the factor that takes it to a target."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.nn.functional import threshold
 from normparam._torch.fused import lengths
 from normparam._torch.runtime import is_optimizing, is_transforming
 from normparam.linalg.constants import constants
-from normparam.linalg.matrix import as_matrix, peak_of, real_dtype
+from normparam.linalg.matrix import as_matrix, as_unit, peak_of, real_dtype, working_matrix
 
 NULL = 1e-18
 """A length under this counts as zero: its square is about the smallest normal float32."""
@@ -116,3 +116,31 @@ def scale_factor(sigma: Sigma, target: Tensor, correction: Tensor | None, clip: 
     factor = torch.where(size == math.inf, math.nan, factor.clamp_max(1.0) if clip else factor)
     # The reciprocal, so that backward does not hold a buffer that DDP rewrites on each forward.
     return factor if correction is None else factor * correction.reciprocal()
+
+
+def as_matrices(weight: Tensor, dim: int, count: int, stacked: bool) -> Tensor:
+    """The blocks as a batch in the working dtype, short side first."""
+    matrix = working_matrix(weight, dim)
+    rows = weight.movedim(dim, 0).shape[1] if stacked else len(matrix) // count
+    batch = matrix.reshape(count, rows, -1)
+    return batch if rows <= batch.shape[2] else batch.mT
+
+
+def spread(factors: Tensor, weight: Tensor, dim: int) -> Tensor:
+    """One factor for each block, in a shape that broadcasts over `weight`."""
+    shape = [size if axis == dim % weight.ndim else 1 for axis, size in enumerate(weight.shape)]
+    return factors[:, None].expand(-1, weight.shape[dim] // len(factors)).reshape(shape)
+
+
+def power_sigmas_of(batch: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
+    """`power_sigma` of each matrix in a batch."""
+    unit: Tensor | float = 1.0
+    if not moderate:
+        unit = as_unit(batch.detach().abs().amax((1, 2)))
+        batch = batch / unit[:, None, None]
+    leading = vectors[:, :1].to(batch.dtype)
+    leading = leading / torch.linalg.vector_norm(leading, dim=2, keepdim=True)
+    image = leading.nan_to_num(0.0, 0.0, 0.0).bmm(batch)
+    along, whole = ((x * x.conj()).real.sum((1, 2)) for x in (image, batch))
+    square = torch.stack([along, whole / batch.shape[1]]).max(0).values
+    return Sigma(threshold(square, NULL**2, 1.0).sqrt() * (square > NULL**2), unit)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normparam._checks import check_positive
-from normparam._messages import Argument, Message
+from normparam._checks import Argument, Message, check_positive
 
 Profile = tuple[int, float]
 """An end step and a gamma."""

@@ -12,11 +12,22 @@ from torch import Tensor
 from normparam._torch.runtime import is_eager, is_optimizing
 from normparam.linalg import gradient
 from normparam.linalg.certified import certified_estimate, underflow
-from normparam.linalg.chunks import as_matrices, power_sigmas_of, spread
+from normparam.linalg.conv import (
+    Convolution,
+    Geometry,
+    frequency_grid,
+    input_shape,
+    power_conv_estimate,
+)
 from normparam.linalg.conv_bound import certified_conv_estimate
-from normparam.linalg.conv_geometry import Geometry, frequency_grid
-from normparam.linalg.conv_operator import Convolution, input_shape, power_conv_estimate
-from normparam.linalg.estimate import Sigma, power_sigma, scale_factor
+from normparam.linalg.estimate import (
+    Sigma,
+    as_matrices,
+    power_sigma,
+    power_sigmas_of,
+    scale_factor,
+    spread,
+)
 from normparam.linalg.lanczos import leading_vectors
 from normparam.linalg.matrix import (
     Dense,
@@ -211,3 +222,15 @@ class NormSpec(NamedTuple):
             return None
         state = vectors, target, correction
         return state if gradient.covers(working_dtype(weight.dtype), state) else None
+
+
+def correction_for(
+    spec: NormSpec, weight: Tensor, sigma: Sigma, target: Tensor, divisor: float
+) -> Tensor:
+    """The correction with which our norm, estimating `sigma`, applies `weight / divisor`."""
+    return spec.factor(weight, sigma, target, None) * divisor
+
+
+def target_reached(spec: NormSpec, weight: Tensor, sigma: Sigma) -> Tensor:
+    """The target under which our norm leaves `weight` as it is."""
+    return sigma.size * sigma.unit + spec.reserve(weight)

@@ -1,4 +1,4 @@
-"""What all our parametrizations share: their place in a layer, their settings, and their events."""
+"""What all our parametrizations share, and `ScaledLR`, which needs no more than that."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
+from normparam._checks import check_flag, check_positive
 from normparam._torch.lists import lists_of, members_of, originals_of
-from normparam._torch.modules import Load, buffers_of, parameters_of
+from normparam._torch.modules import TRANSPOSED, Load, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral
 from normparam._torch.wrappers import is_flattened, is_sharded, is_unloaded_extra_state
 from normparam._undo import Undo
-from normparam.linalg.matrix import check_weight
+from normparam.linalg.matrix import check_weight, sides
 from normparam.linalg.spec import NormSpec
 from normparam.weights import native
-from normparam.weights.members import OwnMember, evaluate
+from normparam.weights.computed import OwnMember, evaluate
 
 Checks = dict[str, Callable[[str, Any], Any]]
 """For each setting, a function that returns its value in plain form, or raises."""
@@ -385,3 +386,57 @@ def _tensor_to_parametrize(layer: nn.Module, name: str, label: str) -> Tensor:
         )
     check_weight(weight, 0, label)
     return weight.detach()
+
+
+class ScaledLR(Parametrization):
+    """The layer applies `gain * raw`, so an Adam step moves its weight `gain` times as far.
+
+    Registered first, it divides the raw tensor by the gain, so no output changes; a layer that is
+    tied to the same tensor sees that division. Registered after another parametrization, it
+    multiplies that one's result.
+
+    Args:
+        multiplier: the gain.
+        equalized: also multiply by `sqrt(2 / fan_in)` (Karras et al., 2018). A bias has no
+            fan-in, and gets `multiplier` alone.
+
+    >>> from torch.nn.utils.parametrize import register_parametrization
+    >>> layer = register_parametrization(nn.Linear(8, 4), "weight", ScaledLR(equalized=True))
+    >>> layer.parametrizations.weight[0]
+    ScaledLR(gain=0.5)
+    """
+
+    _fixed = {"multiplier": check_positive, "equalized": check_flag}  # noqa: RUF012
+
+    def __init__(self, multiplier: float = 1.0, *, equalized: bool = False) -> None:
+        super().__init__()
+        self.multiplier, self.equalized = multiplier, equalized
+
+    def _take_effect(self, name: str) -> None:
+        if name == "multiplier" and not self.bound:
+            self.gain = self.multiplier
+
+    def _bind(self, layer: nn.Module, name: str, weight: Tensor) -> None:
+        self.gain = self.multiplier
+        if self.equalized and weight.ndim > 1 and weight.numel():
+            fan_in = sides(weight.shape, 0)[1]
+            if isinstance(layer, TRANSPOSED):
+                fan_in = sides(weight.shape, 1)[1] // layer.groups
+            self.gain *= math.sqrt(2 / fan_in)
+
+    def stored_action(self) -> float:
+        return self.gain
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if self.equalized and not self.bound and not torch.compiler.is_compiling():
+            self.follower.runs_unbound(
+                self, "it does not know its fan-in, and applies the multiplier alone"
+            )
+        return weight * self.gain
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        self._check_assignment(weight)
+        return weight / self.gain
+
+    def extra_repr(self) -> str:
+        return f"gain={self.gain:g}"

@@ -1,10 +1,10 @@
-"""The behaviour of a layer that carries one of our parametrizations."""
+"""A layer that carries our parametrizations: its forward, its raw weights and its class."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,25 +22,138 @@ from normparam._torch.lists import (
     members_of,
     original_of,
     originals_of,
+    with_members,
 )
 from normparam._torch.modules import (
-    CONVS,
     RESET_METHODS,
-    TRANSPOSED,
     attribute_of,
     cast_override,
     convolve,
     convolves_as_stock,
+    has_stock_conv_forward,
     load_override,
 )
-from normparam._torch.runtime import PLAIN, is_optimizing
+from normparam._torch.runtime import PLAIN, is_eager, is_known_smaller, is_optimizing
 from normparam._torch.wrappers import is_sharded
-from normparam.spectral import geometry
+from normparam.linalg.spec import NormSpec
+from normparam.spectral import conv_norm
 from normparam.spectral.base import NO_TENSOR_PARALLELISM, Parametrization, ours_in
-from normparam.spectral.forward import scales_input
 from normparam.spectral.loading import load_layer
 from normparam.spectral.norm import Norm
-from normparam.spectral.raw import reinitialising
+from normparam.weights.computed import Constant, Passthrough, evaluate
+
+
+@contextlib.contextmanager
+def _exposed(plist: ParametrizationList) -> Iterator[None]:
+    if plist.is_tensor:
+        with with_members(plist, [Passthrough()]):
+            yield
+        return
+    # There is no one raw tensor (weight norm has two), so lend what they make up.
+    members = members_of(plist)
+    first = next(
+        index for index, member in enumerate(members) if isinstance(member, Parametrization)
+    )
+    before = evaluate(plist, first)
+    lent = Constant(before.clone())
+    with with_members(plist, [lent]):
+        yield
+    if not torch.equal(lent.value, before):
+        with with_members(plist, members[:first]):
+            plist.right_inverse(lent.value)
+
+
+@contextlib.contextmanager
+def _all_exposed(layers: Iterable[nn.Module]) -> Iterator[list[ParametrizationList]]:
+    plists = [plist for layer in layers for plist in lists_of(layer).values() if ours_in(plist)]
+    with contextlib.ExitStack() as stack:
+        for plist in plists:
+            stack.enter_context(_exposed(plist))
+        yield plists
+
+
+@contextlib.contextmanager
+def raw_weights(model: nn.Module) -> Iterator[None]:
+    """Inside the block, `.weight` is the raw parameter, so `nn.init` and `apply(init)` reach it.
+
+    On leaving, the state of every weight that changed is converged afresh. Writes outside the block
+    reach the layer too, but converge once each, and not on a sharded weight.
+
+    >>> from normparam import spectral_norm
+    >>> layer = spectral_norm(nn.Linear(2, 2))
+    >>> with raw_weights(layer):
+    ...     _ = nn.init.constant_(layer.weight, 3.0)
+    >>> layer.weight.detach()
+    tensor([[0.5000, 0.5000],
+            [0.5000, 0.5000]])
+    """
+    plists: list[ParametrizationList] = []
+    try:
+        with _all_exposed(model.modules()) as plists:
+            yield
+    finally:
+        for plist in plists:
+            Parametrization.follower.raw_written(plist)
+
+
+@contextlib.contextmanager
+def unwrapped(plist: ParametrizationList) -> Iterator[Tensor]:
+    """The weight as it was before our parametrizations, to read or write. `ScaledLR` is undone."""
+    first = members_of(plist)[0]
+    gain = first.gain if isinstance(first, Parametrization) else 1.0
+    with contextlib.nullcontext() if plist.is_tensor else _exposed(plist):
+        raw = (plist.original if plist.is_tensor else plist()).detach()
+        value = raw if gain == 1 else raw * gain
+        yield value
+        if gain != 1 and not torch.equal(value, raw * gain):
+            raw.copy_(value / gain)
+
+
+@contextlib.contextmanager
+def reinitialising(layer: nn.Module) -> Iterator[None]:
+    """Run the layer's own initialiser. It means the weight after any `ScaledLR`, not before."""
+    plists = list(lists_of(layer).values())
+    members = [member for plist in plists for member in ours_in(plist)]
+    scaled = [
+        (plist.original, first.gain)
+        for plist in plists
+        if isinstance(first := members_of(plist)[0], Parametrization) and first.gain != 1
+    ]
+    for original, gain in scaled:
+        original.detach().mul_(gain)
+    try:
+        with _all_exposed([layer]):
+            yield
+    finally:
+        for original, gain in scaled:
+            original.detach().div_(gain)
+        for member in members:
+            member.restart()
+        for plist in plists:
+            Parametrization.follower.raw_written(plist)
+
+
+_WIDE = (torch.float32, torch.float64)
+
+
+def scales_input(spec: NormSpec, input: Tensor, weight: Tensor, compiling: bool) -> bool:
+    # A certificate is a claim about the rounded weight, and may need the input's size checked.
+    if spec.certified or spec.conv is not None or spec.chunks > 1:
+        return False
+    if type(input) is not Tensor or type(weight) not in PLAIN:
+        return False
+    if input.is_nested or input.is_meta or input.layout is not torch.strided:
+        return False
+    # In 16 bits the raw weight or the scaled input could leave the range.
+    if input.dtype is not weight.dtype or weight.dtype not in _WIDE:
+        return False
+    if torch.is_autocast_enabled(input.device.type):
+        return False
+    if not compiling:
+        return input.numel() < weight.numel() and is_eager(weight)
+    # Here the factor's gradient comes from the input's, which must not be an extra cost.
+    needless = torch.is_grad_enabled() and not input.requires_grad
+    return not needless and is_known_smaller(input.numel(), weight.numel())
 
 
 def _evaluate(plist: ParametrizationList) -> Tensor:
@@ -118,13 +231,13 @@ def _conv_forward(self: Any, input: Tensor) -> Tensor:
         with _using(self):
             if operands := found[0].operands(found[1]):
                 return convolve(self, input * operands[1], operands[0])
-    geometry.check_call(self, input, None)
+    conv_norm.check_call(self, input, None)
     return convolve(self, input, _applied(self, "weight"))
 
 
 def _transposed_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
-        geometry.check_call(self, input, output_size)
+        conv_norm.check_call(self, input, output_size)
         return base.forward(self, input, output_size)
 
     return forward
@@ -132,7 +245,7 @@ def _transposed_forward(base: type[nn.Module]) -> Callable[..., Any]:
 
 def _guarded_setattr(base: type[nn.Module]) -> Callable[..., None]:
     def assign(self: nn.Module, name: str, value: Any) -> None:
-        if name in geometry.ATTRIBUTES_READ and "weight" in lists_of(self):
+        if name in conv_norm.ATTRIBUTES_READ and "weight" in lists_of(self):
             before, vars(self)[name] = vars(self)[name], value
             try:
                 for member in ours_in(lists_of(self)["weight"]):
@@ -142,11 +255,6 @@ def _guarded_setattr(base: type[nn.Module]) -> Callable[..., None]:
         base.__setattr__(self, name, value)
 
     return assign
-
-
-def has_stock_conv_forward(base: type[nn.Module]) -> bool:
-    stock = CONVS if convolves_as_stock(base) else TRANSPOSED
-    return any(base.forward is conv.forward for conv in stock)
 
 
 def _resetting(reset: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,8 +11,7 @@ from normparam._torch.wrappers import whole
 from normparam.linalg.spec import NormSpec
 from normparam.spectral.base import HANDOVER_KEY, Handover, Parametrization, ours_in
 from normparam.weights import layouts, native
-from normparam.weights.layouts import read
-from normparam.weights.reading import Reading, gains
+from normparam.weights.layouts import Reading, gains, read
 
 
 def _rewrite(load: Load, name: str, plist: ParametrizationList, reading: Reading) -> None:

@@ -12,24 +12,22 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normparam._checks import check_count, check_flag, check_positive, not_allowed
-from normparam._torch.buffers import steady
 from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
-from normparam._torch.runtime import is_eager, is_tracing_for_onnx, unobserved, when_traced
+from normparam._torch.runtime import is_eager, is_tracing_for_onnx, steady, unobserved, when_traced
 from normparam._torch.stock_norms import VECTOR_KEYS, is_spectral
 from normparam._torch.wrappers import is_sharded, local, sharded_like, whole
-from normparam.linalg import gradient, restating
+from normparam.linalg import gradient
 from normparam.linalg.batched import Job, gaps, step_in_place
-from normparam.linalg.chunks import spread
-from normparam.linalg.estimate import Sigma
+from normparam.linalg.certified import load_solvers
+from normparam.linalg.estimate import Sigma, spread
 from normparam.linalg.matrix import real_dtype, working_dtype
-from normparam.linalg.proofs import load_solvers
-from normparam.linalg.spec import NormSpec
+from normparam.linalg.spec import NormSpec, correction_for, target_reached
 from normparam.linalg.state import STILL, Cause, State, is_moderate, resized
 from normparam.spectral.base import HANDOVER_KEY, Checks, Handover, Parametrization
 from normparam.spectral.sharded import operators_for, sigma_for
 from normparam.weights import native
-from normparam.weights.reading import FAR, from_vectors
+from normparam.weights.layouts import FAR, from_vectors
 
 Method = Literal["power", "certified"]
 
@@ -295,7 +293,7 @@ class Norm(Parametrization):
 
     def _take_target(self, weight: Tensor, divisor: float) -> None:
         """Make the target the norm of `weight / divisor`. One that has none counts as 1."""
-        found = restating.target_reached(self.spec, weight, self.sigma(weight))
+        found = target_reached(self.spec, weight, self.sigma(weight))
         usable = (found > self.spec.reserve(weight)) & (found < math.inf)
         self._set_target(torch.where(usable, found, 1.0) / abs(divisor))
 
@@ -411,16 +409,14 @@ class Norm(Parametrization):
     def _hold(self, weight: Tensor, divisor: float) -> None:
         """Apply `weight / divisor` until the weight next moves."""
         target, sigma = self._read(weight)[1].detach(), self.sigma(weight)
-        self.correction.data.copy_(
-            restating.correction_for(self.spec, weight, sigma, target, divisor)
-        )
+        self.correction.data.copy_(correction_for(self.spec, weight, sigma, target, divisor))
 
     def hold_input(self, retarget: bool) -> None:
         if (weight := self.current_input()) is None:
             return
         if self.learnable or (retarget and not self.tracks):
             target = whole(self.target.detach())
-            reached = restating.target_reached(self.spec, weight, self.sigma(weight))
+            reached = target_reached(self.spec, weight, self.sigma(weight))
             if retarget and not self.tracks:
                 self._set_target(reached.maximum(target * self.spec.clip))
             else:  # a learnt target may have gone with the weight that is being restored
@@ -470,7 +466,7 @@ class Norm(Parametrization):
         spec, sigma = self.spec, handover.sigma
         if not self._is_fixed() and (sigma or 1) > 0:
             return None
-        found = restating.target_reached(spec, weight, spec.sigma(weight, None)) / (sigma or 1)
+        found = target_reached(spec, weight, spec.sigma(weight, None)) / (sigma or 1)
         ratios = (found / whole(self.target.detach()).to(found)).tolist()
         most = FAR if self.tracks else 1 + max(1e-4, torch.finfo(weight.dtype).eps)
         # An average has a lower norm than its layer, and is held there until it moves.

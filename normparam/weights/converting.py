@@ -1,25 +1,23 @@
-"""Rewriting a whole state dict from one layout into another."""
+"""Whole state dicts: rewriting one into another layout, and reading those of averagers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from normparam._torch.lists import lists_of
 from normparam._torch.modules import TRANSPOSED, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral, is_weight_norm
-from normparam.linalg.exact import singular_pair
 from normparam.linalg.matrix import on_host
 from normparam.linalg.spec import NormSpec
+from normparam.linalg.tight import singular_pair
 from normparam.weights import layouts, native
-from normparam.weights.computed import inputs_in
-from normparam.weights.layouts import Entry, read
-from normparam.weights.members import ours_in
+from normparam.weights.computed import inputs_in, ours_in
+from normparam.weights.layouts import FAR, Entry, Reading, UnknownParametrizationError, read
 from normparam.weights.naming import plain_order, resolve
-from normparam.weights.reading import FAR, Reading, UnknownParametrizationError
 
 Dims = Mapping[str, int]
 
@@ -202,3 +200,49 @@ def to_torch_layout(
         return dict(zip(keys, (raw, u.to(raw), v.to(raw)), strict=True))
 
     return dict(_rewrite(state_dict, model, dims, write))
+
+
+STACK, COUNTER = "averages", "num_updates_tracked"
+SHADOWS = "shadow_params"
+# Each other averager's counter, the prefix of its average, and that of its live model.
+_FOREIGN = (
+    ("n_averaged", "module.", None),
+    ("step", "ema_model.", "online_model."),
+    (COUNTER, "averaged_model.", "module."),
+)
+
+
+def under(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+class Foreign(NamedTuple):
+    """Where another averager's state dict has its parts."""
+
+    counter: str | None
+    average: str | None
+    """The prefix of its keys. None for diffusers and torch_ema, which keep a list of `SHADOWS`."""
+    live: str | None = None
+
+
+def foreign(state: Mapping[Any, Any]) -> Foreign | None:
+    """The parts of `state`, if it is another averager's."""
+    if isinstance(state.get(SHADOWS), list | tuple):
+        counters = (key for key in ("optimization_step", "num_updates") if key in state)
+        return Foreign(next((key for key in counters if state[key] is not None), None), None)
+    for counter, average, live in _FOREIGN:
+        if counter in state and any(str(key).startswith(average) for key in state):
+            return Foreign(counter, average, live)
+    return None
+
+
+def without_used_scales(state: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
+    """Drop the `weight_scale` and `bias_scale` that imaginaire leaves beside a folded weight."""
+
+    def is_left_over(key: str) -> bool:
+        layer = key.removesuffix("weight_scale").removesuffix("bias_scale")
+        weight = state.get(f"{layer}weight") if layer != key else None
+        # Beside integers or float8, a scale is a quantizer's.
+        return weight is not None and weight.is_floating_point() and weight.itemsize > 1
+
+    return {key: value for key, value in state.items() if key in keep or not is_left_over(key)}

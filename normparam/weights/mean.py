@@ -1,18 +1,59 @@
-"""The weighted mean of models, for soups, files and snapshots. It holds one of them at a time."""
+"""What may be blended, and the weighted mean of models, for soups, files and snapshots."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from normparam._messages import Message
+from normparam._checks import Message
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam.linalg.matrix import working_dtype
-from normparam.weights.blending import Role, is_blendable
+
+Role = Literal["value", "exact", "structure", "codes"]
+"""Only a value has a mean. The others are: a count, an index or a sign; a mask or a quantizer's
+range, which says how the weights are used now; and quantized weights."""
+
+_CODES = re.compile(r"weight|qzeros|_blocks$")
+
+
+def is_blendable(tensor: Tensor) -> bool:
+    """Whether its dtype has a mean."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_codes(last: str, tensor: Tensor) -> bool:
+    """Whether a tensor whose name ends in `last` holds quantized weights."""
+    if is_blendable(tensor):
+        return tensor.itemsize == 1
+    small = tensor.ndim > 1 and tensor.itemsize == 1 and tensor.dtype is not torch.bool
+    return "mask" not in last and (small or tensor.is_quantized or bool(_CODES.search(last)))
+
+
+def role_of(name: str, tensor: Tensor, owner: nn.Module | Mapping[str, Any]) -> Role:
+    """What the tensor `name` is. `owner` is its layer, or for a file, its state dict."""
+    last = name.rpartition(".")[2]
+    is_structure = False
+    if isinstance(owner, nn.Module):
+        exact, packed = last in getattr(owner, "never_average", ()), False
+        is_structure = not isinstance(tensor, nn.Parameter) and (
+            hasattr(owner, "calculate_qparams")
+            or ("mask" in last and bool(((tensor == 0) | (tensor == 1)).all()))
+        )
+    else:  # a count sketch's signs lie beside its indices, and bitsandbytes packs codes as floats
+        indices = owner.get(f"{name[:-1]}h") if last == "s" else None
+        exact = isinstance(indices, Tensor) and not is_blendable(indices)
+        exact, packed = exact and indices.shape == tensor.shape, f"{name}.absmax" in owner  # type: ignore[union-attr]
+    if packed or is_codes(last, tensor):
+        return "codes"
+    if is_structure:
+        return "structure"
+    return "value" if is_blendable(tensor) and not exact else "exact"
+
 
 _CHUNK = 2**20
 _APPLIED, _PRESENT = " (applied)", " (present)"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normparam._torch.modules import EXTRA_STATE_KEY
-from normparam.linalg.conv_geometry import MODES, Axis, Geometry
+from normparam.linalg.conv import MODES, Axis, Geometry
 from normparam.linalg.matrix import as_matrix, on_host
 from normparam.linalg.spec import NormSpec
 

@@ -25,11 +25,9 @@ from normparam._torch import (
     frames,
     fused,
     graphs,
-    hooks,
     layer_class,
     lists,
     modules,
-    replicas,
     rnn,
     runtime,
     stock_norms,
@@ -174,7 +172,7 @@ def test_what_compiling_leaves_behind():
     assert runtime.compiled_from(function) == layer.forward
     assert runtime.compiled_from(functools.wraps(function)(lambda: None)) is None
     layer.compile()
-    assert replicas.is_compiled_in_place(layer)
+    assert wrappers.is_compiled_in_place(layer)
 
 
 @pins("_foreach_copy_ _foreach_norm _weight_norm _pytree _version")
@@ -252,7 +250,7 @@ def test_the_methods_that_torch_calls():
             events.append(frames.is_in_forward())
 
     model = nn.Sequential(Spy())
-    hooks.after_load(model, lambda _: events.append("loaded"))
+    modules.after_load(model, lambda _: events.append("loaded"))
     model.half().load_state_dict(model.state_dict())
     model[0](1)
     assert events == ["cast", "save 0.", "load 0.", "loaded", True]
@@ -287,7 +285,7 @@ def test_torchs_norms_and_pruning():
 def test_a_replica_has_tables_of_its_own_and_shares_the_rest():
     layer = nn.BatchNorm1d(2)
     layer.notes = []
-    replica = replicas.replicate(layer, lambda tensor: tensor + 1)[layer]
+    replica = wrappers.replicate(layer, lambda tensor: tensor + 1)[layer]
     assert (replica.running_var[0], layer.running_var[0]) == (2, 1)
     assert replica.notes is layer.notes
 
@@ -295,9 +293,9 @@ def test_a_replica_has_tables_of_its_own_and_shares_the_rest():
 @pins("_optimizer_step_post_hooks")
 def test_an_optimizer_that_has_hooks():
     optimizer = torch.optim.SGD([torch.ones(1)], 1)
-    assert hooks.has_step_hooks(copy.deepcopy(optimizer))
+    assert modules.has_step_hooks(copy.deepcopy(optimizer))
     assert runtime.calls_hooks(optimizer)
-    assert not hooks.has_step_hooks(object.__new__(torch.optim.SGD))
+    assert not modules.has_step_hooks(object.__new__(torch.optim.SGD))
 
 
 @pins("_will_engine_execute_node")

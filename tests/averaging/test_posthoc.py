@@ -10,7 +10,7 @@ from oracles import assert_same, plain_mlp, train
 
 from benchmarks.posthoc import errors_by_snapshots
 from normparam import ModelAverage, posthoc, schedules
-from normparam.checkpoints import posthoc as implementation
+from normparam.checkpoints import snapshots
 
 
 def file(folder, step, index):
@@ -39,7 +39,7 @@ def test_a_tracked_width_comes_back_whole_at_any_step(tmp_path):
 
 def test_one_snapshot_is_in_memory_at_a_time(tmp_path, monkeypatch):
     record(tmp_path)
-    read, earlier = implementation.read_tensors, []
+    read, earlier = snapshots.read_tensors, []
 
     def spy(snapshot):
         assert all(ref() is None for ref in earlier)
@@ -47,7 +47,7 @@ def test_one_snapshot_is_in_memory_at_a_time(tmp_path, monkeypatch):
         earlier.extend(map(weakref.ref, tensors.values()))
         return tensors
 
-    monkeypatch.setattr(implementation, "read_tensors", spy)
+    monkeypatch.setattr(snapshots, "read_tensors", spy)
     posthoc.reconstruct(tmp_path, 0.07)
     assert earlier
 

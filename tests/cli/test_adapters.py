@@ -15,7 +15,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 from versions import needs
 
 from normparam import soup
-from normparam.checkpoints.adapter_scales import Settings
+from normparam.checkpoints.adapter_configs import Settings
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

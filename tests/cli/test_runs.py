@@ -12,7 +12,7 @@ import torch
 from click.testing import CliRunner
 from commanding import refused, run, warned, written
 
-from normparam.checkpoints import average, limits
+from normparam.checkpoints import average, unpickling
 from normparam.cli.commands import command
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -297,7 +297,7 @@ def test_bad_arguments(inputs, options, message):
 
 def test_an_index_over_the_limit(monkeypatch):
     Path("index.json").write_text(json.dumps({"weight_map": {"a" * 99: "a.pt"}}))
-    monkeypatch.setattr(limits, "MAX_JSON", 99)
+    monkeypatch.setattr(unpickling, "MAX_JSON", 99)
     assert "too large" in refused("inspect", "index.json")
 
 

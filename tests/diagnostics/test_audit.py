@@ -219,15 +219,15 @@ def test_the_plot_sets_the_bound_beside_the_steepest_slope(tmp_path):
 
 
 def test_a_fault_of_the_audit_itself_is_not_taken_for_a_clean_result():
-    from normparam.diagnostics.audit import replica_run
+    from normparam.diagnostics import replica
 
-    real = replica_run.replicate
+    real = replica.replicate
 
     def failing_in_eval(model, copy):
         return real(model, copy) if model.training else 1 / 0
 
     with (
-        mock.patch.object(replica_run, "replicate", failing_in_eval),
+        mock.patch.object(replica, "replicate", failing_in_eval),
         pytest.raises(ZeroDivisionError),
     ):
         audit(nn.Linear(2, 2), torch.ones(1, 2))

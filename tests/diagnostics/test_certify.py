@@ -13,8 +13,8 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.parametrize import register_parametrization
 
 from normparam import ConvSpectralNorm, ScaledLR, apply_spectral_norm, certify, lipschitz_bound
-from normparam.linalg.conv_gram import grams
-from normparam.spectral.geometry import geometry_of
+from normparam.linalg.conv import grams
+from normparam.spectral.conv_norm import geometry_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 METHODS = [{}, {"method": "certified"}, {"conv": "operator"}]

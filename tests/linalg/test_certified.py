@@ -15,8 +15,8 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from normparam import ConvSpectralNorm, advance, certify, fold
 from normparam.checkpoints import fold_state_dict
-from normparam.linalg import conv_search
-from normparam.linalg.proofs import exceeds
+from normparam.linalg import conv_bound
+from normparam.linalg.certified import exceeds
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -123,7 +123,7 @@ def test_a_slack_is_kept_and_a_captured_graph_agrees(data, slack, learnt):
     if learnt:
         list(hostile_steps(conv, torch.randn(4, conv.in_channels, 9, 9), lambda: None, 3))
     assert 1 / (1 + slack) - 2e-3 <= response(conv.weight, groups) <= 1
-    with mock.patch.object(conv_search, "is_capturing", return_value=True):
+    with mock.patch.object(conv_bound, "is_capturing", return_value=True):
         captured = conv.weight
     torch.testing.assert_close(captured, conv.weight)
 

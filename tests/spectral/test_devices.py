@@ -33,7 +33,7 @@ from benchmarks.workloads import WRAPS
 from normparam import ConvSpectralNorm, ModelAverage, advance, apply_spectral_norm
 from normparam.averaging import update
 from normparam.checkpoints import fold_state_dict, to_torch_layout
-from normparam.linalg import batched, proofs
+from normparam.linalg import batched, certified
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -310,7 +310,7 @@ def test_a_dropped_convolutions_constants_are_freed():
 @pytest.mark.parametrize("kind", ["certified", "conv slack"])
 def test_a_certified_layer_loads_the_solvers_when_it_moves(kind):
     model = build(kind)
-    proofs.load_solvers.cache_clear()
+    certified.load_solvers.cache_clear()
     with Tape() as graph:
         model.to("meta")
     assert [args[0].is_meta for func, args, *_ in graph.tape if "cholesky" in func.name()] == [True]

@@ -16,18 +16,9 @@ from normparam._torch.runtime import never_traced
 from normparam._undo import Undo
 from normparam.spectral.base import NOTHING, Parametrization
 from normparam.spectral.norm import Norm
-from normparam.spectral.sync import (
-    gradients,
-    loaders,
-    on_eval,
-    optimizers,
-    registration,
-    ties,
-    untrained,
-    writes,
-)
+from normparam.spectral.sync import loaders, registration, triggers, untrained, writes
 from normparam.spectral.sync.registry import registry
-from normparam.weights.members import up_to_date
+from normparam.weights.computed import up_to_date
 
 
 class Follower:
@@ -39,7 +30,7 @@ class Follower:
             return
         record = registry.records.get(member)
         if record and isinstance(member, Norm) and (record.displaced or not member.training):
-            on_eval.check(member)
+            loaders.check(member)
 
     def placed(self, member: Parametrization, originals: Sequence[Tensor]) -> None:
         record = registry.record_of(member)
@@ -48,13 +39,13 @@ class Follower:
         record.follows = isinstance(member, Norm) and member.tracks and member.auto_advance
         registry.forget_matches()
         if record.follows:
-            registry.install(optimizers.hook_optimizers)
-        gradients.watch(record, originals)
+            registry.install(triggers.hook_optimizers)
+        triggers.watch(record, originals)
 
     def loaded(self, member: Parametrization) -> None:
         record = registry.record_of(member)
         record.is_doubted = record.is_loaded = True
-        gradients.expect_moves(record)
+        triggers.expect_moves(record)
         loaders.note_load(member)
 
     def needs_state(self, member: Parametrization) -> None:
@@ -76,7 +67,7 @@ class Follower:
         return is_first
 
     def raw_written(self, plist: ParametrizationList) -> None:
-        ties.refit_users(plist)
+        registration.refit_users(plist)
 
     @never_traced
     def used(self, plist: ParametrizationList) -> contextlib.AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""Finishing a load: one that went round `load_state_dict`, or one that wrote a tied weight twice.
+"""Catching up after a load and in `eval()`, where a model's weights may have been replaced.
 
 transformers and accelerate put tensors straight into a model that was built on the meta device, and
 skip the keys that it lacks.
@@ -11,16 +11,16 @@ from typing import Any
 
 from torch import nn
 
-from normparam._torch.frames import Pretrained, load_root_once, pretrained_call
-from normparam._torch.hooks import after_load
+from normparam._torch.frames import Pretrained, load_root_once, mode_root_once, pretrained_call
 from normparam._torch.lists import originals_of
-from normparam._torch.modules import children_of
-from normparam._torch.runtime import version_of
+from normparam._torch.modules import after_load, children_of
+from normparam._torch.runtime import is_observed, version_of
 from normparam.linalg.state import JUMP
 from normparam.spectral.base import Parametrization
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync import untrained
 from normparam.spectral.sync.registry import registry
+from normparam.weights.naming import layers_of
 
 
 def _versions(member: Parametrization) -> list[int] | None:
@@ -83,3 +83,25 @@ def finish_loading(root: nn.Module, paths: Mapping[Parametrization, str]) -> Non
                 own = {key: value for key, value in own.items() if not key.startswith(others)}
                 layer.load_state_dict(own, strict=False)
                 break
+
+
+def check(module: nn.Module) -> None:
+    """Bring every norm of the model whose `train` is reaching `module` up to date.
+
+    The first use looks again, but compiled code has no such use. A shard is left to that, since one
+    rank alone may call `eval`.
+    """
+    if (root := mode_root_once(module)) is None:
+        return
+    ours = {m: p for p, m in layers_of(root, insides=True) if isinstance(m, Parametrization)}
+    finish_loading(root, ours)
+    records = {m: r for m in ours if isinstance(m, Norm) and (r := registry.records.get(m))}
+    jobs = {} if is_observed() else untrained.jobs_of(records)
+    # A resumed target network takes its small step when the whole run did: at its first use.
+    loaded = {norm: jobs.pop(norm) for norm in list(jobs) if records[norm].is_loaded}
+    moved = untrained.catch_up(jobs) | untrained.catch_up(loaded, JUMP["other"], owed=False)
+    for norm, record in records.items():
+        # An EMA may have been lent to the model, and be taken back before `train()`.
+        record.displaced, record.is_doubted = norm in moved and not module.training, True
+        if (norm in jobs or norm in loaded) and (place := norm.place()):
+            untrained.note_own(record, norm, place[0])

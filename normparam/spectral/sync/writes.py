@@ -20,10 +20,10 @@ from normparam._torch.runtime import is_eager
 from normparam._torch.wrappers import is_sharded, local
 from normparam._undo import Undo
 from normparam.spectral.base import Parametrization, ours_in
-from normparam.spectral.raw import unwrapped
-from normparam.spectral.sync import ties
+from normparam.spectral.layer import unwrapped
+from normparam.spectral.sync import registration
 from normparam.spectral.sync.registry import Record, registry
-from normparam.weights.members import evaluate, up_to_date
+from normparam.weights.computed import evaluate, up_to_date
 
 _FILLS = {
     *("out", "copy_", "__setitem__", "fill_", "zero_", "fill_diagonal_", "triu_", "tril_"),
@@ -155,7 +155,7 @@ class _Value:
             _refuse(plist, "an adapter" if is_merging_adapter() else f"this {write.name}")
         with torch.no_grad(), Undo() as undo:
             undo.add(forget_cached)
-            undo.add(ties.refit_users, plist)
+            undo.add(registration.refit_users, plist)
             for member in members:
                 if values is None or member.keeps_norm():
                     undo.add(member.restart)

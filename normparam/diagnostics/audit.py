@@ -14,13 +14,12 @@ from normparam._torch.lists import lists_of
 from normparam._torch.modules import in_mode
 from normparam._torch.wrappers import is_sharded, unwrap
 from normparam.diagnostics import plots
-from normparam.diagnostics.audit.replica_run import Finding, run_replica, structural_findings
-from normparam.diagnostics.lipschitz.bound import empirical_bound, lipschitz_bound
-from normparam.diagnostics.normalized import normalized_in
-from normparam.linalg.exact import spectrum, true_norm
+from normparam.diagnostics.certify import normalized_in
+from normparam.diagnostics.lipschitz import empirical_bound, lipschitz_bound
+from normparam.diagnostics.replica import Finding, run_replica, structural_findings
+from normparam.linalg.tight import spectrum, true_norm
 from normparam.spectral.norm import Norm
-from normparam.weights.computed import computed_in
-from normparam.weights.members import evaluate, up_to_date
+from normparam.weights.computed import computed_in, evaluate, up_to_date
 from normparam.weights.naming import join
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from normparam._torch import graphs
-from normparam.diagnostics.lipschitz import coupling
-from normparam.diagnostics.lipschitz.slopes import RULES, Call, NoBoundError, Varying
+from normparam.diagnostics import slopes
+from normparam.diagnostics.slopes import RULES, Call, NoBoundError, Varying
 from normparam.diagnostics.touches import tensors_in
 from normparam.linalg.matrix import autocast_off
 from normparam.weights.copying import independent_copy
@@ -52,8 +52,8 @@ def _visit(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     varying = Varying(
         result, RULES[name](call), inputs=frozenset().union(*(p.inputs for p in parts))
     )
-    if varying.bound < math.inf and (shape := coupling.shape_after(name, call)):
-        varying.shape, varying.bound = shape, min(varying.bound, coupling.radius(shape))
+    if varying.bound < math.inf and (shape := slopes.shape_after(name, call)):
+        varying.shape, varying.bound = shape, min(varying.bound, slopes.radius(shape))
     if name == "pad" and named["mode"] != "constant" and min(named["pad"]) >= 0:
         varying.padded = (call.only(), list(named["pad"]), named["mode"])
     return varying

@@ -1,1 +1,0 @@
-"""What would go wrong with a model under DataParallel, and how its norms stand."""

@@ -1,1 +1,0 @@
-"""An upper bound on a whole model's Lipschitz constant."""
