@@ -32,7 +32,7 @@ class Undo:
         """Keep the changes."""
         self._steps.clear()
 
-    def handed_on(self) -> Undo:
+    def transferred(self) -> Undo:
         """Another that has taken over the steps."""
         other = Undo()
         other._steps, self._steps = self._steps, []

@@ -21,7 +21,7 @@ except ImportError as error:
     ) from error
 
 from normparam import migrate
-from normparam._torch.modules import Transient, parameters_of
+from normparam._torch.modules import TransientHook, parameters_of
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import local
 from normparam._undo import Undo, set_aside, shadow
@@ -69,20 +69,20 @@ def _set_loader_aside(undo: Undo, loader: object) -> None:
         vars(loader)["persistent_workers"] = False  # which have generators of their own
 
 
-def _evaluate_unseen(
+def _evaluate_isolated(
     trainer: Any, loop: Any, run: Callable[[], list[Any]], index: int
 ) -> list[Any]:
     """Run the loop so that all that is left of it is its metrics, under one average's names."""
     module, progress = trainer.lightning_module, copy.deepcopy(loop.batch_progress.state_dict())
     tables = trainer.callback_metrics, trainer.logged_metrics, trainer.progress_bar_metrics
     before = [dict(table) for table in tables]
-    with callbacks.unseen(module, module.device) as undo:
+    with callbacks.isolated(module, module.device) as undo:
         preserve(undo, list(module.modules()), [], None)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for owner in (trainer, loop, *trainer.optimizers, *schedulers):
             set_aside(undo, owner)
         for layer in filter(parameters_of, module.modules()):
-            undo.add(layer.register_state_dict_pre_hook(Transient(_refuse_saving)).remove)
+            undo.add(layer.register_state_dict_pre_hook(TransientHook(_refuse_saving)).remove)
         map_leaves(functools.partial(_set_loader_aside, undo), trainer.val_dataloaders)
         trainer.save_checkpoint = lambda *_, **__: None
         for each in trainer.callbacks:
@@ -150,7 +150,7 @@ class ModelAverageCallback(Callback):
         self._saves, self._evaluates = callbacks.modes(save, evaluate_average, usual="average")
         self._core = CallbackCore(beta=beta, start_iteration=start_iteration, **options)
         self._submodule, self._optimizer_index = submodule, optimizer_index
-        self._is_save_given, self._has_told = save is not None, False
+        self._is_save_given, self._has_notified = save is not None, False
         self._saved: dict[str, Tensor] | None = None
         """What `state_dict` gives while the Trainer saves."""
         self._paused: list[Any] = []
@@ -184,12 +184,12 @@ class ModelAverageCallback(Callback):
         if self._core.noted is None:
             self._note_weights(trainer)  # a checkpoint may be about to replace them
         # No hook runs before the model's state dict is taken, and none at all for weights only.
-        callbacks.detour(trainer, "save_checkpoint", self._save)
+        callbacks.wrap_method(trainer, "save_checkpoint", self._save)
         # Nor can a hook run a loop a second time.
         loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
         if self._evaluates == "both" and stage != "predict":
             loop = loops.get(stage, trainer.fit_loop.epoch_loop.val_loop)
-            callbacks.detour(loop, "run", self._evaluate_each)
+            callbacks.wrap_method(loop, "run", self._evaluate_each)
 
     def _check_monitors(self, trainer: Trainer) -> None:
         savers = () if self._is_save_given else trainer.checkpoint_callbacks
@@ -224,8 +224,8 @@ class ModelAverageCallback(Callback):
         if self._has_average(trainer) or not self._evaluates:
             return bool(self._evaluates)
         is_saved_one = self._saves == "average" and self._evaluates is True
-        if not (trainer.state.fn == "fit" or is_saved_one or self._has_told):
-            self._has_told = True
+        if not (trainer.state.fn == "fit" or is_saved_one or self._has_notified):
+            self._has_notified = True
             warnings.warn(
                 "ModelAverageCallback has no average of this model's weights, so they are used as "
                 "they are. load_from_checkpoint does not restore one: pass ckpt_path= to the "
@@ -322,7 +322,7 @@ class ModelAverageCallback(Callback):
             with contextlib.ExitStack() as stack:
                 for core in cores:
                     stack.enter_context(core.evaluating(index if index < core.count else 0))
-                found.append(_evaluate_unseen(trainer, loop, run, index))
+                found.append(_evaluate_isolated(trainer, loop, run, index))
         results = run()
         for twins in found:
             results = [live | own for live, own in zip(results, twins, strict=True)]

@@ -112,12 +112,12 @@ def _check_generates_here(args: Any) -> None:
         )
 
 
-def _evaluate_unseen(trainer: Any, evaluate: Callable[[], Any]) -> tuple[Any, list[Any]]:
+def _evaluate_isolated(trainer: Any, evaluate: Callable[[], Any]) -> tuple[Any, list[Any]]:
     """The result and the logged rows, from a Trainer with no callbacks and a folder of its own."""
     args, state = copy.copy(trainer.args), copy.copy(trainer.state)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        callbacks.unseen(trainer.model, args.device) as undo,
+        callbacks.isolated(trainer.model, args.device) as undo,
     ):
         for folder in filter(Path.is_dir, Path(args.output_dir).glob("*")):
             Path(scratch, folder.name).mkdir()
@@ -259,7 +259,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         # No event comes before a save, an evaluation or a prediction.
         names = ["save_model", "evaluate", "predict"]
         for name in names[: 3 if self._evaluates is True else 2 if self._evaluates else 1]:
-            callbacks.detour(trainer, name, functools.partial(_through_callback, f"_{name}"))
+            callbacks.wrap_method(trainer, name, functools.partial(_through_callback, f"_{name}"))
 
     def on_step_end(self, *args: Any, optimizer: Any, **_: Any) -> None:
         """LOMO and its like move the weights in the backward pass, and their `step` never runs."""
@@ -309,7 +309,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
         self._before_scoring(trainer)
         for index in range(self._core.count):
             with self._core.evaluating(index):
-                twins.add(index, *_evaluate_unseen(trainer, lambda: run(*args, **kwargs)))
+                twins.add(index, *_evaluate_isolated(trainer, lambda: run(*args, **kwargs)))
         with Undo() as undo:
             shadow(undo, self, _twins=twins)
             metrics = run(*args, **kwargs)

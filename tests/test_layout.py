@@ -10,7 +10,7 @@ import pytest
 import normparam
 
 PACKAGE = Path(normparam.__file__).parent
-LEVELS = ["_undo", "_checks", "_torch", "linalg", "layers", "schedules", "weights", "migrate"]
+LEVELS = ["_undo", "_checks", "_torch", "linalg", "layers", "schedules", "migrate", "weights"]
 LEVELS += ["spectral", "functional", "checkpoints", "averaging", "posthoc", "diagnostics"]
 LEVELS += ["lightning", "transformers", "the top", "cli"]
 SOURCES = {

@@ -17,7 +17,7 @@ _OPERATORS = "add sub mul truediv div floordiv mod pow matmul and or xor lshift 
 _WRITES = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _METADATA = {"requires_grad_", "detach_", "share_memory_", "rename_", "as_strided_", "t_"}
 _METADATA |= {"transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
-_ESCAPES = {"numpy", "__array__", "__dlpack__"}
+_UNTRACKED_VIEWS = {"numpy", "__array__", "__dlpack__"}
 _FOREACH = "_foreach_"
 
 
@@ -47,7 +47,7 @@ class Listener(Protocol):
     def owner(self) -> Tensor | None:
         """The tensor whose Python attributes the handles show as their own."""
 
-    def on_escape(self) -> None:
+    def on_untracked_view(self) -> None:
         """The memory has been given to code whose writes cannot be seen."""
 
     def on_write(self, write: Write) -> Any:
@@ -126,7 +126,7 @@ _UNTRACED = frozenset(
     + [getattr(nn.init, name) for name in dir(nn.init) if _is_write(name)]
 )
 # These are run on a plain tensor, so that a copy, a file or a printout does not name our class.
-_COPIES = {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "tolist", *_ESCAPES}
+_COPIES = {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "tolist", *_UNTRACKED_VIEWS}
 
 
 def plain(thing: Any) -> Any:
@@ -145,8 +145,8 @@ def listened(tensor: Tensor, listener: Listener) -> Handle:
 def _read(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with as_plain_tensors():
         if name in _COPIES and type(first := args[0]) is Handle:
-            if name in _ESCAPES:
-                first.listener.on_escape()
+            if name in _UNTRACKED_VIEWS:
+                first.listener.on_untracked_view()
             # A leaf stays one, or it could not be copied.
             leaf = first.detach().requires_grad_(first.requires_grad)
             result = func(leaf if first.is_leaf else plain(first), *args[1:], **kwargs)

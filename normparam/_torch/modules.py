@@ -171,7 +171,7 @@ PARAMETERS_FIELD = "_parameters"
 RESET_METHODS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
 
 
-class Notified(nn.Module):
+class HookedModule(nn.Module):
     """A module that is told of casts, loads, saves and replicas."""
 
     def _before_cast(self) -> None:
@@ -210,7 +210,7 @@ class Notified(nn.Module):
         self._on_save(destination, prefix)
 
 
-class Transient:
+class TransientHook:
     """A hook that does nothing in a copy or a pickle, and needs no normparam there."""
 
     def __init__(self, function: Callable[[Any], object]) -> None:
@@ -227,7 +227,7 @@ def after_load(module: nn.Module, function: Callable[[Any], object]) -> Removabl
     """Call `function(module)` when a state dict has been loaded into it and its children."""
     table = module._load_state_dict_post_hooks  # a scripted module refuses the public method
     handle = RemovableHandle(table)
-    table[handle.id] = Transient(function)
+    table[handle.id] = TransientHook(function)
     return handle
 
 

@@ -48,7 +48,7 @@ def caches_of(layer: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in buffers_of(layer).items() if not is_saved(layer, name)}
 
 
-class _Look(NamedTuple):
+class _LayerState(NamedTuple):
     """One live layer at one moment."""
 
     marks: dict[str, Any]
@@ -62,7 +62,7 @@ def _is_constant(value: object) -> bool:
     return isinstance(value, ATOMS) or (type(value) is tuple and all(map(_is_constant, value)))
 
 
-def _look(layer: nn.Module, surveyed: Callable[[Any], Survey]) -> _Look:
+def _look(layer: nn.Module, surveyed: Callable[[Any], Survey]) -> _LayerState:
     marks: dict[str, Any] = {}
     has_state, is_fixed = has_own_modes(layer), True
     for name, value in attributes_of(layer).items():
@@ -73,7 +73,7 @@ def _look(layer: nn.Module, surveyed: Callable[[Any], Survey]) -> _Look:
             marks[name], has_state, is_fixed = found.leaves, has_state or found.has_tensors, False
     for name, cache in caches_of(layer).items():
         marks[name], has_state = cache is not None and mark(cache), True
-    return _Look(marks, has_state, is_fixed and not has_state)
+    return _LayerState(marks, has_state, is_fixed and not has_state)
 
 
 def _has_tensors(layer: nn.Module, parts: Callable[[], Container[int]]) -> bool:
@@ -129,7 +129,7 @@ class AttributeSync:
         now = list(_values(self._layers.values()))
         return len(now) != len(self._held) or not all(map(operator.is_, now, self._held))
 
-    def _looks(self, paths: Iterable[str]) -> dict[str, _Look]:
+    def _looks(self, paths: Iterable[str]) -> dict[str, _LayerState]:
         found: dict[int, Survey] = {}  # many layers may hold one config
 
         def surveyed(value: Any) -> Survey:
@@ -165,8 +165,8 @@ class AttributeSync:
         self,
         tracker: Tracker,
         twins: Mapping[str, nn.Module],
-        before: Mapping[str, _Look],
-        looks: Mapping[str, _Look],
+        before: Mapping[str, _LayerState],
+        looks: Mapping[str, _LayerState],
     ) -> None:
         # Most updates give nothing, and need neither of these.
         pairs = ((layer, twins[path]) for path, layer in self._layers.items() if path in twins)

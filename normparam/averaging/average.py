@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from normparam._torch.modules import Load, Notified, after_load
+from normparam import migrate
+from normparam._torch.modules import HookedModule, Load, after_load
 from normparam._torch.runtime import is_capturing, uncompiled
 from normparam.averaging import choosing, editing, saving, writing
 from normparam.averaging.copies import Copies
@@ -31,7 +32,7 @@ _PARTS = ("_tracker", "_copies", "_teachers", "_swap", "_attached")
 _FIXED = ("remove_wn_wrapper", "buffers", "device", "dtype", "include", "exclude", "capturable")
 
 
-class ModelAverage(Notified):
+class ModelAverage(HookedModule):
     """Running averages of the weights that a model applies. Calling it runs the live model.
 
     An update is `average = beta * average + (1 - beta) * live`, in at least float32.
@@ -333,7 +334,8 @@ class ModelAverage(Notified):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         native.check_version(state.pop("_format"), "The pickled ModelAverage")
-        state["_pickled"] = state.pop("_tracker"), state.pop("_teachers", ())
+        state = migrate.average(state)
+        state["_pickled"] = state.pop("_tracker"), state.pop("_teachers")
         nn.Module.__setstate__(self, state)
         # A model that holds its own average, as through a callback, is still empty here.
         if all(vars(layer) for layer in self.module.modules()):

@@ -59,9 +59,9 @@ def twin_of(start: str, rest: str, index: int, metrics: Container[str]) -> str:
     return f"{start}average-{index}_{rest}" if name in metrics else name
 
 
-def detour(owner: Any, name: str, around: Callable[..., Any]) -> None:
+def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """From now on, send this object's method through `around(owner, method, ...)`. Only once."""
-    done = vars(owner).setdefault("_normparam_detours", set())
+    done = vars(owner).setdefault("_normparam_wrapped", set())
     if name not in done:
         method = getattr(owner, name)
         setattr(owner, name, functools.wraps(method)(functools.partial(around, owner, method)))
@@ -69,7 +69,7 @@ def detour(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
-def unseen(model: nn.Module, device: torch.device) -> Iterator[Undo]:
+def isolated(model: nn.Module, device: torch.device) -> Iterator[Undo]:
     """For an extra evaluation: it leaves no trace in the layers' attributes or in a generator."""
     with same_random_numbers([device]), Undo() as undo:
         helpers: dict[int, Any] = {}  # such as meters and schedulers

@@ -45,7 +45,7 @@ class Clock(NamedTuple):
         ]
 
 
-class Tick(NamedTuple):
+class UpdateStep(NamedTuple):
     """One update, as the stack needs it."""
 
     number: int | Tensor
@@ -54,7 +54,7 @@ class Tick(NamedTuple):
     """A float32 flag: 1 if nothing may change."""
 
 
-class Verdict:
+class PendingFlags:
     """Flags on their way from the device, to be read once they are there."""
 
     def __init__(self, flags: Tensor) -> None:
@@ -79,7 +79,7 @@ class HostClock:
 
     def __init__(self) -> None:
         self._clock = Clock()
-        self._pending: tuple[Verdict, list[str], Clock] | None = None
+        self._pending: tuple[PendingFlags, list[str], Clock] | None = None
 
     @property
     def started(self) -> bool:
@@ -90,8 +90,8 @@ class HostClock:
 
     def read(self) -> Clock:
         if self._pending is not None:
-            (verdict, names, before), self._pending = self._pending, None
-            raised = {name for name, flag in zip(names, verdict.read(), strict=True) if flag}
+            (pending, names, before), self._pending = self._pending, None
+            raised = {name for name, flag in zip(names, pending.read(), strict=True) if flag}
             if raised:
                 skipped = before.skipped + ("overflow" not in raised)
                 self._clock = before._replace(skipped=skipped, started=1)
@@ -106,7 +106,7 @@ class HostClock:
         n = clock.updates + 1 - clock.delay(options)
         return n < 1 or clock.updates == 0 or n % options.every == 0
 
-    def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> Tick:
+    def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> UpdateStep:
         """Count an update, unless the step was skipped for `overflow` or a weight is `bad`."""
         before, due = self.read(), self.is_due(options)
         count = before.updates + 1
@@ -115,11 +115,11 @@ class HostClock:
         self._clock = before._replace(updates=count, blended=blended, started=1)
         flags = {k: flag for k, flag in (("overflow", overflow), ("bad", bad)) if flag is not None}
         if not flags:
-            return Tick(count, shares, None)
+            return UpdateStep(count, shares, None)
         both = list(flags.values())
         raised = both[0] if len(both) == 1 else torch.stack([both[0].to(both[1]), both[1]])
-        self._pending = Verdict(raised), list(flags), before
-        return Tick(count, shares, raised.amax() if raised.ndim else raised)
+        self._pending = PendingFlags(raised), list(flags), before
+        return UpdateStep(count, shares, raised.amax() if raised.ndim else raised)
 
 
 class DeviceClock:
@@ -146,7 +146,7 @@ class DeviceClock:
     def is_due(self, options: Options) -> bool:
         return True
 
-    def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> Tick:
+    def tick(self, options: Options, overflow: Tensor | None, bad: Tensor | None) -> UpdateStep:
         self.started = True
         updates, blended, _, skipped, delay = self._counts.unbind()
         count = updates + 1
@@ -164,4 +164,4 @@ class DeviceClock:
         torch.where(counts, kept.masked_fill(due, 1), self._kept, out=self._kept)
         torch.where(blends, count, blended, out=blended)
         updates += counts
-        return Tick(count.long(), (1 - kept).float().unbind(), (~blends).float())
+        return UpdateStep(count.long(), (1 - kept).float().unbind(), (~blends).float())

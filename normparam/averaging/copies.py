@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from normparam._torch.fused import flat
 from normparam._torch.modules import (
-    Transient,
+    TransientHook,
     buffers_of,
     call_hooks_of,
     children_of,
@@ -26,7 +26,7 @@ from normparam.averaging.tracked import Tracked
 from normparam.averaging.tracker import Tracker, outside_autograd
 from normparam.averaging.update import Mirrors
 from normparam.averaging.writing import write
-from normparam.weights.changes import Baseline
+from normparam.weights.changes import ChangeDetector
 from normparam.weights.computed import computed_in
 from normparam.weights.copying import independent_copy
 from normparam.weights.naming import layers_of
@@ -113,7 +113,7 @@ class Copy:
         self.index, self.model = index, weakref.ref(model)
         self._layers: dict[str, list[weakref.ref[nn.Module]]] = {}
         self.mirrors: dict[Tracked, Tensor] = {}
-        self._baseline = Baseline({}, {})
+        self._baseline = ChangeDetector({}, {})
         self._take(tracker, model)
 
     def _take(self, tracker: Tracker, model: nn.Module) -> None:
@@ -245,7 +245,7 @@ class Copy:
             if own is not None and is_one and _form(own) == _form(row):
                 self.mirrors[tracked] = flat(own.detach())
                 rows.update(dict.fromkeys(tracked.names, row))
-        self._baseline = Baseline(tensors, rows)
+        self._baseline = ChangeDetector(tensors, rows)
         return None
 
     def is_untouched(self, tracker: Tracker, updating: bool) -> bool:
@@ -343,7 +343,7 @@ class Copies:
             self._copies.append(copy)
             _frozen(model)
             if tracker.options.capturable:  # a replayed update runs no Python
-                hook = Transient(functools.partial(_if_alive, weakref.WeakMethod(self.refresh)))
+                hook = TransientHook(functools.partial(_if_alive, weakref.WeakMethod(self.refresh)))
                 model.register_forward_pre_hook(hook)
                 model.register_state_dict_pre_hook(hook)
         self._used[index] = model

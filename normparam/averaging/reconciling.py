@@ -61,7 +61,7 @@ def _remove(handles: list[RemovableHandle]) -> None:
         handle.remove()
 
 
-class Watch:
+class InitialValueWatcher:
     """Until it is closed, hands `reseed` the values of tensors that may have been overwritten."""
 
     def __init__(self, tensors: Sequence[Tracked], reseed: Callable[[str, Tensor], None]) -> None:
@@ -224,28 +224,28 @@ def match(old: list[Tracked], inventory: Inventory) -> tuple[dict[Tracked, Track
     names = {each.name for each in inventory.tensors}
     known = {before.name: before for before in old}
     moved = {id(before.identity): before for before in old if before.name not in names}
-    heirs = {}
+    matches = {}
     for tracked in inventory.tensors:
         before = known.get(tracked.name) or moved.pop(id(tracked.identity), None)
         if before is not None and (before.shape == tracked.shape or before.rows is None):
-            heirs[tracked] = before
+            matches[tracked] = before
         elif before is not None and tracked.is_parameter:
             shapes = f"{tuple(tracked.shape)}, not {tuple(before.shape)}"
             return {}, f"its {tracked.name} has shape {shapes}"
-    inherited = set(heirs.values())
+    inherited = set(matches.values())
     for before in old:
         if before not in inherited and before.rows is not None and before.is_parameter:
             return {}, f"it lacks {before.name}, or has tied it"
-    return heirs, None
+    return matches, None
 
 
 @autocast_off()
 def give_rows(
-    heirs: Mapping[Tracked, Tracked], model: nn.Module, inventory: Inventory, options: Options
+    matches: Mapping[Tracked, Tracked], model: nn.Module, inventory: Inventory, options: Options
 ) -> list[str]:
     """Pass the old averages on, and start the rest. Returns the parameters that start now."""
     for tracked in inventory.tensors:
-        if (before := heirs.get(tracked)) is None:
+        if (before := matches.get(tracked)) is None:
             tracked.policy = _policy_of(options, model, tracked)
             continue
         tracked.policy, tracked.guarded, tracked.rows = before.policy, before.guarded, before.rows

@@ -29,7 +29,7 @@ from normparam.averaging.writing import scratch_model
 from normparam.linalg.matrix import autocast_off
 from normparam.schedules import Constant
 from normparam.weights import native
-from normparam.weights.computed import refit_all
+from normparam.weights.computed import inputs_in, refit_all
 from normparam.weights.converting import (
     COUNTER,
     SHADOWS,
@@ -279,7 +279,8 @@ def _translate(tracker: Tracker, load: Load) -> None:
 
 def _current(tracker: Tracker, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rows by name, without those of tensors that are read from the live model."""
-    given = migrate.folded_rows(tracker.model, given) if tracker.options.folded else given
+    layers = layers_of(tracker.model) if tracker.options.folded else ()
+    given = migrate.rows(given, {join(p, name) for p, layer in layers for name in inputs_in(layer)})
     unstored = {each.name for each in tracker.tensors if each.rows is None}
     return {name: rows for name, rows in given.items() if name not in unstored}
 
@@ -413,6 +414,6 @@ def unpickled(state: Mapping[str, Any], model: nn.Module, late: bool) -> Tracker
         )
     changes = {each: rows[each.name] for each in tracker.stored if each.name in rows}
     tracker.resume(changes, Clock(**state["clock"]))
-    for index, attributes in enumerate(state.get("attributes", ())):
+    for index, attributes in enumerate(state["attributes"]):
         tracker.attributes[index] |= attributes
     return tracker

@@ -38,7 +38,7 @@ def _is_finite(tracked: Tracked) -> bool:
     return not not_finite([local(tensor).detach() for tensor in tensors], torch.device("cpu"))
 
 
-def _tell_skipped(updates: int, tensors: Sequence[Tracked]) -> None:
+def _notify_skipped(updates: int, tensors: Sequence[Tracked]) -> None:
     bad = (each.name for each in tensors if each.is_there() and not _is_finite(each))
     warnings.warn(
         f"ModelAverage skipped the update after number {updates}, because "
@@ -64,8 +64,8 @@ class Tracker:
         """Why the averages do not fit the live model, if they do not."""
         self._block: str | None = None
         self._clock: HostClock | DeviceClock = HostClock()
-        self._told, self._captured = 0, False
-        self._watch: reconciling.Watch | None = None
+        self._notified, self._captured = 0, False
+        self._watch: reconciling.InitialValueWatcher | None = None
         self.on_reseed: Callable[[], Callable[[str], None] | None] = lambda: None
         """A weak reference to a method that hears of each load before the first update."""
         self.keep_edits: Callable[[], Callable[[bool], Mirrors] | None] = lambda: None
@@ -83,21 +83,23 @@ class Tracker:
     @property
     def clock(self) -> Clock:
         clock = self._clock.read()
-        if clock.skipped > self._told:
-            self._told = clock.skipped
-            _tell_skipped(clock.updates, [t for t in self.stored if t.guarded])
+        if clock.skipped > self._notified:
+            self._notified = clock.skipped
+            _notify_skipped(clock.updates, [t for t in self.stored if t.guarded])
         return clock
 
     def _set_clock(self, clock: Clock) -> None:
         with outside_autograd():
             self._clock.write(clock, self.options)
-        self._told = clock.skipped
+        self._notified = clock.skipped
         self._rewatch()
 
     def _rewatch(self) -> None:
         if self._watch is not None:
             self._watch.close()
-        self._watch = None if self.started else reconciling.Watch(self.stored, self._reseed)
+        self._watch = (
+            None if self.started else reconciling.InitialValueWatcher(self.stored, self._reseed)
+        )
 
     def _reseed(self, name: str, value: Tensor) -> None:
         rows = self.inventory.by_name[name].rows
@@ -173,13 +175,13 @@ class Tracker:
             inventory = Inventory(self.model, self.options.folded)
             if not self.generation:
                 check_names(self.options, self.model, inventory.tensors)
-            heirs, lost = match([] if anew else self.tensors, inventory)
+            matches, lost = match([] if anew else self.tensors, inventory)
             if self._captured and not anew:
                 lost = "its tensors have changed since a CUDA graph captured the update"
             if lost is not None and self.started:
                 self.lost = lost
                 return
-            added = give_rows(heirs, self.model, inventory, self.options)
+            added = give_rows(matches, self.model, inventory, self.options)
         self.inventory, self.tensors, self.lost = inventory, inventory.tensors, None
         self.generation, self._captured = self.generation + 1, False
         self._restack()

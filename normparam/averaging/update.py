@@ -11,7 +11,7 @@ from torch import Tensor
 
 from normparam._torch.fused import SKIPS_ON_FLAG, copy_all, flat, lerp_unless
 from normparam._torch.runtime import foreach_copy_
-from normparam.averaging.clock import Tick
+from normparam.averaging.clock import UpdateStep
 from normparam.averaging.tracked import Live, Tracked
 from normparam.linalg.matrix import lerp_stochastically, working_dtype
 
@@ -122,7 +122,7 @@ class Stack:
             found.append(not torch.equal(rows[0], value.to(rows)))
         return found
 
-    def blend(self, live: Live, tick: Tick, mirrors: Mirrors) -> None:
+    def blend(self, live: Live, tick: UpdateStep, mirrors: Mirrors) -> None:
         """Move each row towards the staged live values by its share, unless the tick is blocked."""
         batch = _Batch(tick)
         for pack in self._packs:
@@ -144,7 +144,7 @@ class Stack:
 class _Batch:
     """Pairs that wait to be blended together."""
 
-    def __init__(self, tick: Tick) -> None:
+    def __init__(self, tick: UpdateStep) -> None:
         self._tick, self._size = tick, 0
         self._pairs: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
         self._copies: tuple[list[Tensor], list[Tensor]] = [], []

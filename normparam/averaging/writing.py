@@ -69,7 +69,7 @@ def write(
     if fit == "step" and norms:
         Norm.advance_all(norms, "written")
     for _, each, _ in computed:
-        each.hold(retarget)
+        each.keep_norm(retarget)
     refresh_all(layers)
     torch.clear_autocast_cache()  # which holds casts of the old weights
     for name, each, value in computed if fit == "afresh" else ():

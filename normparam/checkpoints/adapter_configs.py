@@ -61,7 +61,7 @@ class _Patterns:
         return self.default
 
 
-class Settings:
+class LoraScales:
     """One of peft's configs, ready for looking up layers."""
 
     def __init__(self, config: Config) -> None:

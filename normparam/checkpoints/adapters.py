@@ -11,7 +11,7 @@ from torch import Tensor
 
 from normparam._checks import Argument, Message, listed
 from normparam.checkpoints import adapter_configs, vocabularies
-from normparam.checkpoints.adapter_configs import Configs, Scale, Settings
+from normparam.checkpoints.adapter_configs import Configs, LoraScales, Scale
 from normparam.checkpoints.files import about
 from normparam.checkpoints.finding import State
 from normparam.checkpoints.inputs import Input, Skip
@@ -48,7 +48,7 @@ class _Adapter:
         self.scales = {pair: Scale(rank, 1.0) for pair, rank in rows.items()}
         for prefix in sorted(self.configs or {}) if scaled else ():
             own = {pair: rank for pair, rank in rows.items() if pair.layer.startswith(prefix)}
-            self.scales |= Settings((self.configs or {})[prefix]).scales(prefix, own)
+            self.scales |= LoraScales((self.configs or {})[prefix]).scales(prefix, own)
         for pair, rank in rows.items():
             if pair.alpha in self.state:
                 self.scales[pair] = Scale(rank, float(self.state[pair.alpha]) / rank)
@@ -212,7 +212,7 @@ class Adapters:
                 f"{self._way_to_exact()}"
             )
         losses = {pair.layer: self._merge_one(pair, pairs[pair], ranks[pair]) for pair in pairs}
-        report.notes.append(self._verdict(losses, rank))
+        report.notes.append(self._describe_loss(losses, rank))
         if self._scaled:
             own, every = ({p.layer for p in each} for each in (self._all[-1].pairs, pairs))
             self.configs = adapter_configs.of_mean(
@@ -239,7 +239,7 @@ class Adapters:
         self.tensors |= {key: value.to(dtype).contiguous() for key, value in state.items()}
         return lost, total
 
-    def _verdict(self, losses: Mapping[str, tuple[float, float]], wanted: int | None) -> str:
+    def _describe_loss(self, losses: Mapping[str, tuple[float, float]], wanted: int | None) -> str:
         def share(lost: float, total: float) -> float:
             return math.sqrt(lost / total) if lost else 0.0
 

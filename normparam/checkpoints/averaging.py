@@ -34,7 +34,7 @@ PathLike = str | os.PathLike[str]
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
-class Options(NamedTuple):
+class Arguments(NamedTuple):
     """The keyword arguments of `average`."""
 
     last: int | None = None
@@ -117,7 +117,7 @@ def average(
                 f"average takes paths, not a {type(path).__name__}. For models in memory, use "
                 "normparam.soup."
             )
-    options = Options(
+    options = Arguments(
         last=last,
         best=best,
         lowest=lowest,
@@ -142,7 +142,7 @@ def average(
     return report
 
 
-def _check(inputs: Sequence[Path], options: Options) -> None:
+def _check(inputs: Sequence[Path], options: Arguments) -> None:
     if not inputs:
         raise ValueError("There are no inputs. Pass a run's folder, or a list of checkpoints.")
     for name in ("last", "best", "rank"):
@@ -171,7 +171,7 @@ def _check(inputs: Sequence[Path], options: Options) -> None:
 
 
 @autocast_off()
-def run(inputs: Sequence[Path], output: Path, options: Options, watcher: Watcher) -> Report:
+def run(inputs: Sequence[Path], output: Path, options: Arguments, watcher: Watcher) -> Report:
     """All that `average` does, but for issuing the report's warnings."""
     _check(inputs, options)
     report = Report(output)
@@ -193,7 +193,7 @@ def run(inputs: Sequence[Path], output: Path, options: Options, watcher: Watcher
     return report
 
 
-def _from_snapshots(folder: Path, width: float, options: Options, report: Report) -> None:
+def _from_snapshots(folder: Path, width: float, options: Arguments, report: Report) -> None:
     output = report.output
     files.check_output(output, folder.glob("*.safetensors"), options.force)
     if files.is_safetensors(output) and folder.is_dir() and output.parent.samefile(folder):
@@ -204,7 +204,7 @@ def _from_snapshots(folder: Path, width: float, options: Options, report: Report
     report.notes.append(f"Wrote {len(state)} tensors to {output}")
 
 
-def _opened(paths: Sequence[Path], options: Options, report: Report) -> list[Input]:
+def _opened(paths: Sequence[Path], options: Arguments, report: Report) -> list[Input]:
     choice = Choice(options.key, options.keep_prefixes, options.trust_dcp)
     found = [trainer_file.opened(path, choice) for path in paths]
     if averaged := [source.path.parent for source, is_average in found if is_average]:
@@ -227,7 +227,7 @@ def _start(blends: Sequence[Blend], context: Context) -> None:
 
 
 def _every_model(
-    paths: Sequence[Path], shares: Sequence[float], options: Options, context: Context
+    paths: Sequence[Path], shares: Sequence[float], options: Arguments, context: Context
 ) -> list[Blend]:
     """A blend for each model of the first file."""
     sources = [Source(path, options.trust_dcp) for path in paths]
@@ -265,7 +265,7 @@ def _every_model(
     return blends
 
 
-def _keeps_container(newest: Path, output: Path, options: Options) -> bool:
+def _keeps_container(newest: Path, output: Path, options: Arguments) -> bool:
     if options.keep_container is False or (options.key and not options.keep_container):
         return False
     contents = Source(newest, options.trust_dcp).contents(hollow=True)
@@ -281,7 +281,7 @@ def _keeps_container(newest: Path, output: Path, options: Options) -> bool:
     return False
 
 
-def _to_file(mix: runs.Mix, options: Options, context: Context) -> None:
+def _to_file(mix: runs.Mix, options: Arguments, context: Context) -> None:
     report, order, newest = context.report, list(range(len(mix.paths))), mix.newest
     if not (folds := options.keep_container is False):
         order, newest = [order.pop(newest), *order], 0
@@ -302,10 +302,10 @@ def _to_file(mix: runs.Mix, options: Options, context: Context) -> None:
     else:
         writing.write_weights(blends[0], report, folds)
     for blend in blends:
-        blend.tell_of_counts()
+        blend.report_counts()
 
 
-def _to_folder(mix: runs.Mix, options: Options, context: Context) -> None:
+def _to_folder(mix: runs.Mix, options: Arguments, context: Context) -> None:
     report, output = context.report, context.report.output
     paths, shares = mix.paths[::-1], mix.shares[::-1]  # the newest gives what is not averaged
     averages = folders.shared_averages(paths)
@@ -347,7 +347,7 @@ def _to_folder(mix: runs.Mix, options: Options, context: Context) -> None:
             part.write(scratch, report, context.watcher)
         folders.check_nothing_is_lost(output, planned)  # that may have taken minutes
     for blend in blends.values():
-        blend.tell_of_counts()
+        blend.report_counts()
     if others:
         report.notes.append(f"Copied {len(others)} other files from {template}")
     leave_out(report, newest.left_out, "training state, or other weights")

@@ -173,7 +173,7 @@ class Blend:
         header = files.metadata_of(self.first.path)
         return self.adapters.in_header({k: v for k, v in header.items() if k not in _HASHES})
 
-    def tell_of_counts(self) -> None:
+    def report_counts(self) -> None:
         """Once the mean is made, note the counts that were not alike."""
         if names := self._counts:
             report, path = self._context.report, self.first.path

@@ -20,8 +20,8 @@ from normparam.checkpoints.unpickling import (
     MAX_AVERAGES,
     MAX_DEPTH,
     MAX_LAYERS,
-    Inert,
     Place,
+    StandInObject,
     children,
     leaves,
 )
@@ -137,7 +137,7 @@ def _models_of(holder: State, own: State, place: Place, around: State) -> dict[s
 
 def _tables_of(value: Any) -> list[Any] | None:
     """The parameters, buffers and layers of an object that stands for a module."""
-    state = value.made.state if isinstance(value, Inert) else None
+    state = value.made.state if isinstance(value, StandInObject) else None
     if not isinstance(state, dict) or not isinstance(state.get(PICKLED_TABLES[0]), dict):
         return None
     parameters, buffers, layers = (children(state.get(name)) for name in PICKLED_TABLES)
@@ -145,7 +145,7 @@ def _tables_of(value: Any) -> list[Any] | None:
     return [[*parameters, *(each for each in buffers if each[0] not in unsaved)], layers]  # type: ignore[operator]
 
 
-def _state_of(module: Inert, allowance: Iterator[int]) -> State:
+def _state_of(module: StandInObject, allowance: Iterator[int]) -> State:
     """What its `state_dict` would give. A layer that is held twice counts twice."""
     state, waiting = State(), [("", module, 0)]
     for _ in allowance:
@@ -185,7 +185,7 @@ class Contents:
     """The models in what a file of `size` bytes holds, by name."""
 
     def __init__(self, root: Any, size: int) -> None:
-        self.root, self._size, self._objects = root, size, dict[Place, Inert]()
+        self.root, self._size, self._objects = root, size, dict[Place, StandInObject]()
         self._seen, self._aliases = dict[int, Place](), dict[str, str]()
         self._unpacked, self._layers = 0, iter(range(MAX_LAYERS))
         self.models = dict(self._search(root, (), False))
@@ -198,7 +198,7 @@ class Contents:
         if id(value) in self._seen:
             self._aliases["/".join(place)] = "/".join(self._seen[id(value)])
             return
-        if not (isinstance(value, Inert) or children(value)) or len(place) > 3 * MAX_DEPTH:
+        if not (isinstance(value, StandInObject) or children(value)) or len(place) > 3 * MAX_DEPTH:
             return
         self._seen[id(value)] = place
         if _tables_of(value):
@@ -212,7 +212,7 @@ class Contents:
                     labels=value.made.state.get("names"),
                 )
             }
-        elif isinstance(value, Inert):
+        elif isinstance(value, StandInObject):
             self._objects[place] = value
             yield from self._search(value.made.state, place, True)
             return
@@ -254,7 +254,7 @@ class Contents:
         # Beside a nested model, loose tensors (fixed noise, a loss history) are not a second one.
         if not weights or (is_beside and not has_layers(weights)):
             return {}
-        unread = ((str(k), v) for k, v in children(holder) if isinstance(v, Inert))
+        unread = ((str(k), v) for k, v in children(holder) if isinstance(v, StandInObject))
         return own | {k: v for k, v in unread if has_layers({k: v}) and not _tables_of(v)}
 
     def _around(self, place: Place) -> State:
@@ -287,7 +287,7 @@ class Contents:
                     f"{key} is packed by torch's quantization. "
                     "Use the model from before quantizing."
                 )
-            if isinstance(value, Inert) and not key.endswith(EXTRA_STATE_KEY):
+            if isinstance(value, StandInObject) and not key.endswith(EXTRA_STATE_KEY):
                 raise _pickled((*self.models[name].place, key), value)
         return state
 
@@ -304,7 +304,7 @@ class Contents:
         return found
 
 
-def _pickled(place: Place, value: Inert) -> ValueError:
+def _pickled(place: Place, value: StandInObject) -> ValueError:
     where = f" under {'/'.join(place)}" if place else ""
     cause = f"It holds pickled code{where} ({value.made.by.name}), which is not loaded here. "
     return ValueError(cause + EXPORT)

@@ -13,9 +13,9 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from normparam import migrate
 from normparam.checkpoints import files
 from normparam.checkpoints.finding import State
 from normparam.checkpoints.folders import TRAINER_FILE
@@ -70,21 +70,6 @@ def _as_saved(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {_ADAPTER_NAME.sub("", key): value for key, value in state.items()}
 
 
-def _has_other_values(folder: Path, stored: Stored) -> bool:
-    """For a file without checksums: whether the folder's weights are not its first average."""
-    rows, live = _as_saved(under(stored.average, f"{STACK}.")), _as_saved(stored.live)
-    for path in _weights_in(folder):
-        for key, value in files.load(path).items():
-            if key in rows and key in live and value.is_floating_point():
-                rounding = 2 * torch.finfo(value.dtype).eps
-                if not any(
-                    own.shape == value.shape and torch.allclose(own.to(value), value, rounding, 0)
-                    for own in (rows[key][0], live[key])
-                ):
-                    return True
-    return False
-
-
 def _load(path: Path) -> tuple[Stored, Mapping[str, int] | None]:
     """What the file holds, and its checksums if it has them."""
     contents = files.load(path)
@@ -95,7 +80,8 @@ def _load(path: Path) -> tuple[Stored, Mapping[str, int] | None]:
 
 def _is_stale(folder: Path, stored: Stored, checksums: Mapping[str, int] | None) -> bool:
     if checksums is None:
-        return _has_other_values(folder, stored)
+        rows, live = _as_saved(under(stored.average, f"{STACK}.")), _as_saved(stored.live)
+        return migrate.is_stale(map(files.load, _weights_in(folder)), rows, live)
     found = {path.name: _checksum(path) for path in _weights_in(folder)}
     return any(found.get(name) != value for name, value in checksums.items())
 

@@ -89,10 +89,10 @@ _UNKNOWN = re.compile(r"Unsupported global: GLOBAL (\S+) was not")
 _FILLED = re.compile(r"Can only (SETITEM|append|extend).* but got <class 'stand_in\.(\d+)'>")
 
 
-class Inert:
+class StandInObject:
     """Stands for an object. `made` says of what class, and from what."""
 
-    made: Made
+    made: Construction
 
     def __setstate__(self, state: Any) -> None:
         self.made.state = state
@@ -103,7 +103,7 @@ class Inert:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Made:
+class Construction:
     by: StandIn
     arguments: tuple[Any, ...]
     called: bool
@@ -118,41 +118,41 @@ class StandIn(type):
     owner: StandIns
     holds: type
     """What its objects are. The loader puts items only into a real dict or list."""
-    lookup: Made | None
+    lookup: Construction | None
     """Set if it is an attribute of another, which pickle gets with `getattr`."""
 
     def __call__(cls, *arguments: Any) -> Any:
-        made = Made(cls, arguments, called=True)
+        made = Construction(cls, arguments, called=True)
         if cls.name == "builtins.getattr" and list(map(type, arguments)) == [StandIn, str]:
             return cls.owner.add(f"{arguments[0].name}.{arguments[1]}", made)
         return _build(made)
 
 
 def _new(cls: StandIn, *arguments: Any) -> Any:
-    return _build(Made(cls, arguments, called=False))
+    return _build(Construction(cls, arguments, called=False))
 
 
-def _build(made: Made) -> Any:
+def _build(made: Construction) -> Any:
     if made.by.holds is list:
         return [made]  # a list has no attributes
     if made.by.holds is dict:
         items: dict[Any, Any] = collections.OrderedDict()
         vars(items)[_MADE] = made
         return items
-    inert: Inert = object.__new__(made.by)  # type: ignore[arg-type]
+    inert: StandInObject = object.__new__(made.by)  # type: ignore[arg-type]
     inert.made = made
     return inert
 
 
-def made_of(value: Any) -> Made | None:
+def made_of(value: Any) -> Construction | None:
     """How `value` was made, if it stands for something."""
     if type(value) is list:
         made = value[0] if value else None
     elif type(value) is collections.OrderedDict:
         made = vars(value).get(_MADE)
     else:
-        made = value.made if isinstance(value, Inert) else None
-    return made if isinstance(made, Made) else None
+        made = value.made if isinstance(value, StandInObject) else None
+    return made if isinstance(made, Construction) else None
 
 
 class StandIns:
@@ -162,11 +162,11 @@ class StandIns:
         self.classes: dict[str, StandIn] = {}
         self._allowed = 0
 
-    def add(self, name: str, lookup: Made | None = None) -> StandIn:
+    def add(self, name: str, lookup: Construction | None = None) -> StandIn:
         if name not in self.classes:
             members = {"__module__": "stand_in", "__new__": _new, "name": name, "owner": self}
-            members |= {"holds": Inert, "lookup": lookup}
-            self.classes[name] = StandIn(str(len(self.classes)), (Inert,), members)
+            members |= {"holds": StandInObject, "lookup": lookup}
+            self.classes[name] = StandIn(str(len(self.classes)), (StandInObject,), members)
         return self.classes[name]
 
     def add_all(self, names: Iterable[str]) -> None:
@@ -186,7 +186,7 @@ class StandIns:
             self.add(unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}")
         elif filled := _FILLED.search(str(error)):
             for cls in self.classes.values():
-                if cls.__name__ == filled[2] and cls.holds is Inert:
+                if cls.__name__ == filled[2] and cls.holds is StandInObject:
                     cls.holds = dict if filled[1] == "SETITEM" else list
                     return True
         return len(self.classes) > self._allowed

@@ -39,7 +39,7 @@ def _split(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     return [*groups, group] if group or not groups else groups
 
 
-def _tell_of_other_tensors(source: Input, report: Report) -> None:
+def _report_other_tensors(source: Input, report: Report) -> None:
     report.left_out |= dict.fromkeys(source.left_out, f"not the model's, in {source.path}")
     report.notes += source.note()
 
@@ -49,7 +49,7 @@ def write_weights(blend: Blend, report: Report, folds: bool) -> None:
     first = blend.first
     state = blend.folded() if folds or first.is_row else blend.whole()
     files.save(state, report.output, blend.header() if blend.adapters.tensors else {})
-    _tell_of_other_tensors(first, report)
+    _report_other_tensors(first, report)
     if first.beside:
         report.left_out |= dict.fromkeys(first.beside, f"not the model's, in {first.path}")
         report.notes.append(f"The output has the weights alone, without {listed(first.beside)}.")
@@ -146,4 +146,4 @@ class Shards:
             for each in (config, config.get("text_config") or {}):
                 each[vocabularies.TIE] = False
             files.write_json(config, path)
-        _tell_of_other_tensors(blend.first, report)
+        _report_other_tensors(blend.first, report)

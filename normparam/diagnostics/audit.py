@@ -44,7 +44,7 @@ class NormedLayer:
 
 
 @dataclass(frozen=True)
-class Report:
+class AuditReport:
     """What `audit` found. Print it."""
 
     findings: list[Finding]
@@ -100,7 +100,7 @@ def _norms(model: nn.Module) -> Iterator[tuple[NormedLayer, bool]]:
             yield found, isinstance(steps[at], Norm)
 
 
-def audit(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) -> Report:
+def audit(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) -> AuditReport:
     """Find what would break under DataParallel, and measure each normalized layer.
 
     A replica of the model is run on the example, in train and in eval mode, so only code that the
@@ -144,4 +144,4 @@ def audit(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) -> R
     first: dict[str, Finding] = {}
     for finding in findings:
         first.setdefault(finding.path, finding)
-    return Report(list(first.values()), [layer for layer, _ in norms], model, example_inputs)
+    return AuditReport(list(first.values()), [layer for layer, _ in norms], model, example_inputs)

@@ -25,7 +25,7 @@ from normparam._torch.wrappers import (
     wrapped_name,
 )
 from normparam._undo import same_random_numbers
-from normparam.diagnostics.touches import Touches, tensors_in
+from normparam.diagnostics.touches import DeviceUseRecorder, tensors_in
 from normparam.weights.computed import OwnMember
 from normparam.weights.naming import join
 from normparam.weights.walk import ATOMS, is_weak, slots_of, walk
@@ -280,7 +280,7 @@ def run_replica(
     for module, replica in replicas.items():
         _record_reads(replica, module, reads)
     inputs = _fresh((args, kwargs))
-    touches = Touches([*copies.values(), *tensors_in(inputs)], [*own, *plain])
+    touches = DeviceUseRecorder([*copies.values(), *tensors_in(inputs)], [*own, *plain])
     findings, failure = [], None
     with untouched(model, routes) as changed:
         try:

@@ -24,7 +24,7 @@ def _is_move(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return name == "to" and any(isinstance(a, torch.device | str | int | Tensor) for a in args[1:])
 
 
-class Touches(TorchFunctionMode):
+class DeviceUseRecorder(TorchFunctionMode):
     """Follows what comes from the replica's device, and what from the original's, until they meet.
 
     A tensor that is moved on the way, by `.to(x.device)` or the like, is no fault.

@@ -55,7 +55,7 @@ class Job(NamedTuple):
     weight: Tensor
     state: State
     iterations: int = 1
-    moderate: bool = False
+    safe_to_square: bool = False
     operators: Sequence[Operator] = ()
     """Stand in for the products of each of the weight's blocks."""
 
@@ -66,7 +66,14 @@ class Job(NamedTuple):
         spec, operators = self.spec.single, self.operators
         blocks = [self.weight] * len(operators) or self.spec.blocks(self.weight)
         return [
-            Job(spec, blocks[at], state, self.iterations, self.moderate, operators[at : at + 1])
+            Job(
+                spec,
+                blocks[at],
+                state,
+                self.iterations,
+                self.safe_to_square,
+                operators[at : at + 1],
+            )
             for at, state in enumerate(self.state.split())
         ]
 
@@ -99,7 +106,7 @@ def _products(jobs: Sequence[Job], sizes: Sequence[int]) -> Separate | Stacked:
     if len(jobs) >= _MANY and first.weight.numel() <= _STACKED and len(set(map(_form, jobs))) == 1:
         return Stacked([as_matrix(job.weight, job.spec.dim) for job in jobs])
     operators = [(j.operators or [j.spec.operator(j.weight)])[0] for j in jobs]
-    return Separate(operators if first.moderate else [Rescaled(operators[0])], sizes)
+    return Separate(operators if first.safe_to_square else [Rescaled(operators[0])], sizes)
 
 
 def _step(jobs: Sequence[Job], cause: Cause) -> list[State]:
@@ -145,7 +152,7 @@ def _groups(jobs: Sequence[Job]) -> list[list[int]]:
         weight, (count, size) = job.weight, job.state.vectors.shape
         if not weight.numel():
             continue
-        if job.operators or job.spec.conv or not job.moderate:
+        if job.operators or job.spec.conv or not job.safe_to_square:
             groups.append([index])
             continue
         dtype = working_dtype(weight.dtype)
@@ -209,7 +216,7 @@ def step_in_place(jobs: Sequence[Job], cause: Cause) -> None:
     store([job.state for job in jobs], next_states(jobs, cause))
 
 
-def gaps(jobs: Sequence[Job], owed: bool = True) -> list[Tensor]:
+def gaps(jobs: Sequence[Job], with_pending: bool = True) -> list[Tensor]:
     """The `relative_gap` of each weight, which must not be empty: a tensor of shape (1,) each."""
     found: dict[int, Tensor] = {}
     parts = [part for job in jobs for part in job.split()]
@@ -221,13 +228,13 @@ def gaps(jobs: Sequence[Job], owed: bool = True) -> list[Tensor]:
                 _fixed(len(vectors), sizes, vectors.dtype, vectors.device)[1]
             )
         old_marks = torch.stack([job.state.fingerprint for job in own])
-        found.update(zip(group, relative_gap(old_marks, marks, owed).unbind(), strict=True))
+        found.update(zip(group, relative_gap(old_marks, marks, with_pending).unbind(), strict=True))
     each = _by_job([found[index] for index in range(len(parts))], jobs)
     return [own[0] if len(own) == 1 else torch.stack(own).nan_to_num().amax(0) for own in each]
 
 
 def _estimate(job: Job) -> Tensor:
-    sigma = job.spec.sigma(job.weight, _beside_weight(job).state.vectors, job.moderate)
+    sigma = job.spec.sigma(job.weight, _beside_weight(job).state.vectors, job.safe_to_square)
     return sigma.size * sigma.unit
 
 
@@ -259,14 +266,16 @@ def _settled(jobs: dict[T, Job]) -> dict[T, State]:
 
 
 @torch.no_grad()
-def caught_up(jobs: dict[T, Job], least: float = STILL, owed: bool = True) -> dict[T, State]:
+def caught_up(
+    jobs: dict[T, Job], least: float = STILL, with_pending: bool = True
+) -> dict[T, State]:
     """New state for each weight that has moved by over the share `least`. Waits for the device.
 
     A small move takes one step, and a jump as many as it needs.
     """
     corrections = [job.state.correction for job in jobs.values()]
     lengths = [torch.linalg.vector_norm(job.state.vectors)[None] for job in jobs.values()]
-    numbers = iter(read_all([*gaps([*jobs.values()], owed), *lengths, *corrections]))
+    numbers = iter(read_all([*gaps([*jobs.values()], with_pending), *lengths, *corrections]))
     moves = {key: next(numbers) for key in jobs}
     for key, job in jobs.items():
         # An EMA of the buffers gives the right fingerprint, which is linear, but shorter vectors.

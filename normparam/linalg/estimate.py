@@ -71,14 +71,14 @@ class _RowTimes(torch.autograd.Function):
         return None, ctx.saved_tensors[0].reshape(-1, 1) * grad
 
 
-def power_sigma(matrix: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
+def power_sigma(matrix: Tensor, vectors: Tensor, safe_to_square: bool) -> Sigma:
     """`|u A| / |u|` for the leading vector u, floored by the root mean square of A's row lengths.
 
     Both are lower bounds on the norm, and the floor is at least `norm / sqrt(rows)`. Unless its
-    entries are `moderate`, the matrix is rescaled first.
+    entries are `safe_to_square`, the matrix is rescaled first.
     """
-    root, unit = math.sqrt(matrix.shape[0]), 1.0 if moderate else peak_of(matrix)
-    matrix = matrix if moderate else matrix / unit
+    root, unit = math.sqrt(matrix.shape[0]), 1.0 if safe_to_square else peak_of(matrix)
+    matrix = matrix if safe_to_square else matrix / unit
     row = direction(vectors, matrix.dtype) * root
     if is_optimizing() and not is_transforming():
         image = _RowTimes.apply(row, matrix)  # type: ignore[no-untyped-call]
@@ -95,7 +95,7 @@ def _roots(counts: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 def power_sigmas(
     weights: Sequence[Tensor], dims: Sequence[int], vectors: Sequence[Tensor]
 ) -> Sigma:
-    """`power_sigma` of moderate weights of one dtype, with no gradient, in a product for each."""
+    """`power_sigma` of weights of one dtype that are safe to square, with no gradient."""
     dtype = real_dtype(weights[0].dtype)
     leading = [block[:1] for block in vectors]
     images = [u.mm(as_matrix(w, dim)) for w, dim, u in zip(weights, dims, leading, strict=True)]
@@ -132,10 +132,10 @@ def spread(factors: Tensor, weight: Tensor, dim: int) -> Tensor:
     return factors[:, None].expand(-1, weight.shape[dim] // len(factors)).reshape(shape)
 
 
-def power_sigmas_of(batch: Tensor, vectors: Tensor, moderate: bool) -> Sigma:
+def power_sigmas_of(batch: Tensor, vectors: Tensor, safe_to_square: bool) -> Sigma:
     """`power_sigma` of each matrix in a batch."""
     unit: Tensor | float = 1.0
-    if not moderate:
+    if not safe_to_square:
         unit = as_unit(batch.detach().abs().amax((1, 2)))
         batch = batch / unit[:, None, None]
     leading = vectors[:, :1].to(batch.dtype)

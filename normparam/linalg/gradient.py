@@ -178,7 +178,7 @@ def _is_permutable(weight: Tensor, dim: int) -> bool:
 
 
 def normalized(weight: Tensor, state: Stored, dim: int) -> Tensor:
-    """A real weight of moderate size, normalized."""
+    """A real weight that is safe to square, normalized."""
     if _is_permutable(weight, dim):
         return normalized(weight.movedim(1, -1), state, dim).movedim(-1, 1)
     if weight.requires_grad and torch.is_grad_enabled():

@@ -132,10 +132,10 @@ class NormSpec(NamedTuple):
                 states.append(State(vectors, mark, blank.correction[:1]))
         return State.joined(states)
 
-    def sigma(self, weight: Tensor, vectors: Tensor | None, moderate: bool = False) -> Sigma:
+    def sigma(self, weight: Tensor, vectors: Tensor | None, safe_to_square: bool = False) -> Sigma:
         """The estimate or bound. Without vectors, the power method converges from scratch.
 
-        `moderate` promises that the weight's entries can be squared, which saves three passes.
+        `safe_to_square` promises that no entry's square leaves the range, which saves three passes.
         """
         if weight.numel() == 0:
             dtype = real_dtype(weight.dtype)
@@ -148,13 +148,13 @@ class NormSpec(NamedTuple):
             if vectors is None:
                 vectors = self.converged(weight, 1).vectors
             if self.chunks > 1:
-                return power_sigmas_of(self._matrices(weight), vectors.detach(), moderate)
+                return power_sigmas_of(self._matrices(weight), vectors.detach(), safe_to_square)
             if self.conv is not None:
                 return power_conv_estimate(weight, self.conv, vectors.detach())
             is_wide = weight.ndim == 4 and not self.dim and len(weight) ** 2 <= weight.numel()
             if is_wide and is_optimizing():  # the columns' order is free, and inductor's is this
                 weight = weight.movedim(1, -1)
-            return power_sigma(as_matrix(weight, self.dim), vectors.detach(), moderate)
+            return power_sigma(as_matrix(weight, self.dim), vectors.detach(), safe_to_square)
 
     def _matrices(self, weight: Tensor) -> Tensor:
         return as_matrices(weight, self.dim, self.chunks, self.stacked)
@@ -190,19 +190,19 @@ class NormSpec(NamedTuple):
         vectors: Tensor | None,
         target: Tensor | float,
         correction: Tensor | None = None,
-        moderate: bool = False,
+        safe_to_square: bool = False,
     ) -> Tensor:
         """The normalized weight, in the dtype of `weight`."""
-        if moderate and (state := self._written_out(weight, vectors, target, correction)):
+        if safe_to_square and (state := self._written_out(weight, vectors, target, correction)):
             with no_autocast(weight.device):
                 return gradient.normalized(weight, state, self.dim)
-        sigma = self.sigma(weight, vectors, moderate)
+        sigma = self.sigma(weight, vectors, safe_to_square)
         return self.scaled(weight, self.factor(weight, sigma, target, correction))
 
     def operands(
         self, weight: Tensor, vectors: Tensor, target: Tensor, correction: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """A moderate weight of one block and a factor, whose product is the normalized weight."""
+        """A weight and a factor whose product is normalized. It must be safe to square."""
         if state := self._written_out(weight, vectors, target, correction):
             with no_autocast(weight.device):
                 return gradient.factored(weight, state, self.dim)

@@ -22,7 +22,7 @@ Cause = Literal["optimizer", "gradient", "other", "written"]
 has; the weight may have changed in any way; or we have set it, and no step is to follow."""
 JUMP = {"optimizer": 0.25, "gradient": 0.25, "other": 0.02, "written": math.inf}
 """A move by more than this share of the weight needs more steps than one."""
-_OWED = 0.93
+_CATCH_UP_DECAY = 0.93
 
 
 class State(NamedTuple):
@@ -89,12 +89,12 @@ def _gap(old: Tensor, new: Tensor, fields: int = FINGERPRINT_SIZE) -> tuple[Tens
     return gap, gap / size
 
 
-def relative_gap(old: Tensor, new: Tensor, owed: bool = True) -> Tensor:
+def relative_gap(old: Tensor, new: Tensor, with_pending: bool = True) -> Tensor:
     """By what share of the weight of fingerprint `new` it differs from the one that gave `old`.
 
-    It is 0 or NaN if that weight is not finite. Steps that are still `owed` count as a difference.
+    It is 0 or NaN if that weight is not finite. `with_pending` counts catch-up steps as a gap.
     """
-    return _gap(old, new, FINGERPRINT_SIZE - (not owed))[1]
+    return _gap(old, new, FINGERPRINT_SIZE - (not with_pending))[1]
 
 
 @constants
@@ -111,13 +111,15 @@ def next_fingerprint(old: Tensor, new: Tensor, cause: Cause) -> tuple[Tensor, Te
     """Whether the weight, whose fingerprint is now `new`, needs a step; and what to store then.
 
     After a jump, most of the gap is added to the stored scale. So the weight goes on counting as
-    moved, for a number of steps that grows with the jump. A backward pass does not pay that debt,
-    since a resumed run starts with passes that the whole run did not act on.
+    moved, for a number of steps that grows with the jump. Backward passes do not count down those
+    steps, since a resumed run starts with passes that the whole run did not act on.
     """
     gap, share = _gap(old, new, FINGERPRINT_SIZE - (cause == "gradient"))
     over = share > _thresholds(cause, share.dtype, share.device)
     moved = over[..., :1]
-    return moved, torch.where(moved, torch.addcmul(new, gap, over[..., 1:], value=_OWED), old)
+    return moved, torch.where(
+        moved, torch.addcmul(new, gap, over[..., 1:], value=_CATCH_UP_DECAY), old
+    )
 
 
 def resized(vectors: Tensor, shape: Sequence[int]) -> Tensor:
@@ -138,7 +140,7 @@ def resized(vectors: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.cat([rows, basis[len(rows) :]]).to(working_dtype(vectors.dtype)).to(vectors.device)
 
 
-def is_moderate(mark: Tensor) -> bool:
+def is_safe_to_square(mark: Tensor) -> bool:
     """Whether a weight of this fingerprint can grow or shrink 1e12-fold and still be squared.
 
     It reads the device.

@@ -73,7 +73,7 @@ def remove_spectral_norm(module: M, name: str = "weight") -> M:
         )
     if "original" in parameters_of(plist) and is_tied(plist):
         plist.original = nn.Parameter(plist.original.detach().clone(), plist.original.requires_grad)
-    catch_up(jobs_of(each for each in members if isinstance(each, Norm)), owed=False)
+    catch_up(jobs_of(each for each in members if isinstance(each, Norm)), with_pending=False)
     with in_mode(list(plist.modules()), False):
         parametrize.remove_parametrizations(module, name, leave_parametrized=True)
     restore_order(module, [name])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
+from normparam import migrate
 from normparam._checks import check_flag, check_positive
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import TRANSPOSED, Load, buffers_of, parameters_of
@@ -33,17 +34,17 @@ NO_TENSOR_PARALLELISM = (
 )
 
 
-HANDOVER_KEY = "handover"
+STORED_SIGMA_KEY = "stored_sigma"
 
 
-class Handover(NamedTuple):
+class StoredSigma(NamedTuple):
     """Passed to a norm in place of its own keys: its weight has come from another layout."""
 
     sigma: float | None
     """What that layout divided the norm's input by; None if it was not normalized."""
 
 
-class Follower(Protocol):
+class Events(Protocol):
     """What parametrizations and their layers report to. `sync.follower` has the only one."""
 
     def created(self) -> None:
@@ -95,7 +96,7 @@ class Parametrization(OwnMember):
     is not in the list, which is how replicas are told apart and left alone.
     """
 
-    follower: ClassVar[Follower]
+    follower: ClassVar[Events]
     _fixed: ClassVar[Checks] = {}
     """Settings that registration fixes."""
     _free: ClassVar[Checks] = {}
@@ -126,9 +127,9 @@ class Parametrization(OwnMember):
                 f"parametrization, and register a new one with {name}={value!r}."
             )
         super().__setattr__(name, value)
-        return self._take_effect(name)
+        return self._on_setting(name)
 
-    def _take_effect(self, name: str) -> None:
+    def _on_setting(self, name: str) -> None:
         """The setting `name` has just been given a value."""
 
     def stored_action(self) -> NormSpec | float:
@@ -161,7 +162,7 @@ class Parametrization(OwnMember):
         weight = self.validate(layer, name, label)
         self.label, self.stage = label, "empty" if weight.is_meta else "ready"
         self._bind(layer, name, weight)
-        self._make_inbox(weight.device)
+        self._register_settings_buffer(weight.device)
 
     def train(self, mode: bool = True) -> Parametrization:
         super().train(mode)
@@ -169,7 +170,7 @@ class Parametrization(OwnMember):
             self.follower.mode_set(self)
         return self
 
-    def settle_in(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
+    def attach_to(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
         """This parametrization is being put into `plist`, which may not be complete yet."""
         self._home = weakref.ref(plist)
         self.follow(originals)
@@ -221,7 +222,7 @@ class Parametrization(OwnMember):
 
     # Loaders that go key by key
 
-    def _make_inbox(self, device: torch.device) -> None:
+    def _register_settings_buffer(self, device: torch.device) -> None:
         """Make a buffer for the settings, since such loaders need somewhere to put them.
 
         It is zero until one does. The state dict gets `get_extra_state` in its place.
@@ -230,10 +231,10 @@ class Parametrization(OwnMember):
             native.SETTINGS_KEY, torch.zeros_like(self.get_extra_state(), device=device)
         )
 
-    def _deliver(self, settings: Tensor) -> None:
+    def _store_loaded_settings(self, settings: Tensor) -> None:
         own = buffers_of(self)
-        inbox = own[native.SETTINGS_KEY]
-        device = settings.device if inbox.is_meta or settings.is_meta else inbox.device
+        stored = own[native.SETTINGS_KEY]
+        device = settings.device if stored.is_meta or settings.is_meta else stored.device
         own[native.SETTINGS_KEY] = settings.to(device, torch.float32, copy=True)
 
     def finish_load(self, trust: bool = True) -> bool | None:
@@ -245,11 +246,13 @@ class Parametrization(OwnMember):
         place = self.place()
         if place is None or is_flattened(place[0]) or originals_of(place[0])[0].is_meta:
             return None
-        inbox = buffers_of(self)[native.SETTINGS_KEY]
-        version = None if inbox.is_meta or not inbox.any() else self._version_of(inbox, self.label)
-        self._make_inbox(originals_of(place[0])[0].device)
+        stored = buffers_of(self)[native.SETTINGS_KEY]
+        version = (
+            None if stored.is_meta or not stored.any() else self._version_of(stored, self.label)
+        )
+        self._register_settings_buffer(originals_of(place[0])[0].device)
         if version is not None:
-            self._deliver(self.get_extra_state())
+            self._store_loaded_settings(self.get_extra_state())
         self._adopt(version, trust)
         return version is not None
 
@@ -278,7 +281,7 @@ class Parametrization(OwnMember):
     def set_extra_state(self, state: Any) -> None:
         """Keep the settings for `finish_load` to check. They are never adopted."""
         if self.bound:
-            self._deliver(state)
+            self._store_loaded_settings(state)
 
     def _version_of(self, settings: Tensor, name: str) -> int:
         """The format version of stored `settings`, or an error if they are not ours."""
@@ -315,10 +318,10 @@ class Parametrization(OwnMember):
         if load.missing.count(key) > 1:  # as a buffer, and as extra state
             load.missing.remove(key)
         if key in load.state and self.bound:
-            self._deliver(self.get_extra_state())
+            self._store_loaded_settings(self.get_extra_state())
         return version
 
-    def refusal(self, name: str, weight: Tensor, handover: Handover) -> str | None:
+    def refusal(self, name: str, weight: Tensor, stored_sigma: StoredSigma) -> str | None:
         """Why it could not keep the outputs of another layout's `weight`, if it could not."""
         return None
 
@@ -327,34 +330,24 @@ class Parametrization(OwnMember):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
-        place, stage = self.place(), state.pop("stage")
+        place = self.place()
         # The list is still empty when a copy of this is restored, so its tensors come too.
-        state["_home"] = place and (place[0], originals_of(place[0]))
-        flags = {"bound": stage != "unbound", "unloaded": stage == "empty", "due": stage == "due"}
-        return {**state, **flags, "warned": False, "_format": native.VERSION}
+        home = place and (place[0], originals_of(place[0]))
+        return {**state, "_home": home, "_format": native.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         native.check_version(state["_format"], f"The pickled {type(self).__name__}")
-        if state.pop("_format") == 1:
-            state = {native.VERSION_1_NAMES.get(key, key): value for key, value in state.items()}
-        home, stage = state["_home"], "ready"
-        if not state.get("bound", home is not None):
-            stage = "unbound"
-        elif state.get("unloaded") or state.get("awaits_target"):
-            stage = "empty"
-        elif state.get("due"):
-            stage = "due"
-        flags = ("bound", "unloaded", "awaits_target", "due", "displaced", "warned")
-        kept = {key: value for key, value in state.items() if key not in flags}
-        nn.Module.__setstate__(self, {**kept, "stage": stage, "_home": None})
+        state = migrate.parametrization(state)
+        nn.Module.__setstate__(self, {**state, "_home": None})
         self.follower.created()
-        if home is not None:
-            self.settle_in(*home)
+        if state["_home"] is not None:
+            self.attach_to(*state["_home"])
 
-    def migrate(self) -> None:
-        """The layer has been unpickled: finish what an older format needs."""
+    def finish_unpickling(self) -> int:
+        """The whole layer has been unpickled. Returns the format version that it was stored in."""
         if native.SETTINGS_KEY not in buffers_of(self) and (place := self.place()):
-            self._make_inbox(originals_of(place[0])[0].device)
+            self._register_settings_buffer(originals_of(place[0])[0].device)
+        return int(vars(self).pop("_format", native.VERSION))
 
 
 def ours_in(plist: ParametrizationList) -> list[Parametrization]:
@@ -412,7 +405,7 @@ class ScaledLR(Parametrization):
         super().__init__()
         self.multiplier, self.equalized = multiplier, equalized
 
-    def _take_effect(self, name: str) -> None:
+    def _on_setting(self, name: str) -> None:
         if name == "multiplier" and not self.bound:
             self.gain = self.multiplier
 

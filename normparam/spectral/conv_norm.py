@@ -62,7 +62,7 @@ def _operators(layer: Any) -> list[tuple[Parametrization, NormSpec, Geometry]]:
 
 
 @when_traced  # so that compiled code warns once, and has no break
-def _tell_of_other_size(label: str, sizes: tuple[int, ...]) -> None:
+def _notify_other_size(label: str, sizes: tuple[int, ...]) -> None:
     warnings.warn(
         f"{label} is normalized for input_size={sizes}, and now runs on another size, where its "
         'norm differs. For a bound at every size, use ConvSpectralNorm(method="certified").',
@@ -84,7 +84,7 @@ def check_call(layer: Any, input: Tensor, output_size: object) -> None:
                 "size, or with none to cover every size."
             )
         if is_compiling() or member.follower.is_first_other_size(member):
-            _tell_of_other_size(member.label, own)
+            _notify_other_size(member.label, own)
 
 
 def _check_slack(name: str, slack: float | None) -> float | None:
@@ -124,7 +124,6 @@ class ConvSpectralNorm(Norm):
     """
 
     _fixed = FIXED | {"input_size": _check_sizes, "slack": _check_slack}
-    slack: float | None = None
 
     def __init__(
         self,
@@ -189,8 +188,8 @@ class ConvSpectralNorm(Norm):
         if self.spec.conv is not None:
             check_unchanged(layer, self.spec.conv)
 
-    def settle_in(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
-        super().settle_in(plist, originals)
+    def attach_to(self, plist: ParametrizationList, originals: Sequence[Tensor]) -> None:
+        super().attach_to(plist, originals)
         if not self.spec.certified:  # its step's constants are several times the size of its state
             weakref.finalize(self, release_constants)
 

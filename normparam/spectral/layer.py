@@ -40,7 +40,7 @@ from normparam.spectral import conv_norm
 from normparam.spectral.base import NO_TENSOR_PARALLELISM, Parametrization, ours_in
 from normparam.spectral.loading import load_layer
 from normparam.spectral.norm import Norm
-from normparam.weights.computed import Constant, Passthrough, evaluate
+from normparam.weights.computed import FixedWeight, Passthrough, evaluate
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def _exposed(plist: ParametrizationList) -> Iterator[None]:
         index for index, member in enumerate(members) if isinstance(member, Parametrization)
     )
     before = evaluate(plist, first)
-    lent = Constant(before.clone())
+    lent = FixedWeight(before.clone())
     with with_members(plist, [lent]):
         yield
     if not torch.equal(lent.value, before):
@@ -294,7 +294,7 @@ def _behaviour(base: type[nn.Module], names: tuple[str, ...]) -> dict[str, Any]:
         inherited.get("__setstate__", base.__setstate__)(self, state)
         for plist in lists_of(self).values():
             for member in ours_in(plist):
-                member.migrate()
+                member.finish_unpickling()
 
     namespace: dict[str, Any] = {
         **inherited,

@@ -9,7 +9,7 @@ from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import Load, children_of
 from normparam._torch.wrappers import whole
 from normparam.linalg.spec import NormSpec
-from normparam.spectral.base import HANDOVER_KEY, Handover, Parametrization, ours_in
+from normparam.spectral.base import STORED_SIGMA_KEY, Parametrization, StoredSigma, ours_in
 from normparam.weights import layouts, native
 from normparam.weights.layouts import Reading, gains, read
 
@@ -33,10 +33,12 @@ def _rewrite(load: Load, name: str, plist: ParametrizationList, reading: Reading
             raw, sigma = -raw, -sigma
         if sigma and sigma < 1 and getattr(members[norm], "clip", False):  # it never scales up
             raw, sigma = raw / sigma, 1.0
-        keys[f"{norm}.{HANDOVER_KEY}"] = handover = Handover(sigma)
+        keys[f"{norm}.{STORED_SIGMA_KEY}"] = stored_sigma = StoredSigma(sigma)
         given = raw if reading.sigma else raw / after
         fits = raw.shape == originals_of(plist)[-1].shape
-        if fits and (refusal := members[norm].refusal(load.prefix + name, whole(given), handover)):
+        if fits and (
+            refusal := members[norm].refusal(load.prefix + name, whole(given), stored_sigma)
+        ):
             load.errors.append(refusal)
             return load.state.update(plist.state_dict(prefix=prefix))
     keys["original"] = raw if gain == 1 else raw / gain

@@ -61,7 +61,6 @@ class SpectralNorm(Norm):
     """
 
     _fixed = FIXED | {"dim": _check_dim, "chunks": check_count}
-    chunks = 1
 
     def __init__(
         self,

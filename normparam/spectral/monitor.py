@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
+from normparam import migrate
 from normparam._checks import check_count
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import children_of
@@ -20,7 +22,7 @@ from normparam.linalg.batched import Job, step_in_place
 from normparam.linalg.estimate import power_sigmas, scale_factor
 from normparam.linalg.matrix import autocast_off, no_autocast, real_dtype, working_dtype
 from normparam.linalg.spec import NormSpec
-from normparam.linalg.state import State, is_moderate
+from normparam.linalg.state import State, is_safe_to_square
 from normparam.spectral.matrix_norm import matrix_spec
 from normparam.spectral.norm import Norm
 from normparam.spectral.sharded import operators_for, sigma_for
@@ -36,7 +38,7 @@ def _is_usual(norm: Norm, weight: Tensor) -> bool:
     """Whether `power_sigmas` covers it."""
     return (
         norm.tracks
-        and norm.moderate
+        and norm.safe_to_square
         and norm.spec.conv is None
         and norm.spec.chunks == 1
         and not is_sharded(weight)
@@ -166,10 +168,13 @@ class _Watched:
         self.matrix, self.spec, self.shape = matrix, spec, weight.shape
         self.take(spec.converged(weight, block_size, operators_for(spec, weight)))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrate.renamed(state))
+
     def take(self, state: State) -> None:
         with torch.inference_mode(False):
             self.state = State(*(field.clone() for field in state))
-        self.is_moderate = is_moderate(state.fingerprint)
+        self.safe_to_square = is_safe_to_square(state.fingerprint)
 
     def job(self, weight: Tensor) -> Job:
         if weight.shape != self.shape:
@@ -184,7 +189,7 @@ class _Watched:
                 State(*(t.to(weight.device, d) for t, d in zip(self.state, dtypes, strict=True)))
             )
         operators = operators_for(self.spec, weight)
-        return Job(self.spec, weight, self.state, 1, self.is_moderate, operators)
+        return Job(self.spec, weight, self.state, 1, self.safe_to_square, operators)
 
 
 class NormMonitor:
@@ -205,8 +210,6 @@ class NormMonitor:
     >>> round(monitor()["weight"].item(), 4)
     6.0
     """
-
-    _links: Sequence[tuple[Mapping[str, object], str, nn.Module]] = ()
 
     @autocast_off()
     def __init__(
@@ -234,6 +237,9 @@ class NormMonitor:
             if not watched.isdisjoint(child.modules())
         ]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrate.monitor(state))
+
     def __call__(self) -> dict[str, Tensor]:
         """Each weight's norm, by name: a scalar, or one for each chunk. Nothing waits for a device.
 
@@ -245,7 +251,9 @@ class NormMonitor:
         pairs = [(each, _applied(each.matrix)) for each in self._all.values()]
         with torch.no_grad():
             step_in_place([each.job(weight.detach()) for each, weight in pairs], "other")
-        sigmas = (sigma_for(e.spec, weight, e.state.vectors, e.is_moderate) for e, weight in pairs)
+        sigmas = (
+            sigma_for(e.spec, weight, e.state.vectors, e.safe_to_square) for e, weight in pairs
+        )
         return {
             name: (s.size * s.unit).squeeze(0) for name, s in zip(self._all, sigmas, strict=True)
         }

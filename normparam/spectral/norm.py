@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from normparam import migrate
 from normparam._checks import check_count, check_flag, check_positive, not_allowed
 from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
@@ -23,8 +24,8 @@ from normparam.linalg.certified import load_solvers
 from normparam.linalg.estimate import Sigma, spread
 from normparam.linalg.matrix import real_dtype, working_dtype
 from normparam.linalg.spec import NormSpec, correction_for, target_reached
-from normparam.linalg.state import STILL, Cause, State, is_moderate, resized
-from normparam.spectral.base import HANDOVER_KEY, Checks, Handover, Parametrization
+from normparam.linalg.state import STILL, Cause, State, is_safe_to_square, resized
+from normparam.spectral.base import STORED_SIGMA_KEY, Checks, Parametrization, StoredSigma
 from normparam.spectral.sharded import operators_for, sigma_for
 from normparam.weights import native
 from normparam.weights.layouts import FAR, from_vectors
@@ -95,8 +96,7 @@ class Norm(Parametrization):
         self._goal = None if current else check_positive("target", target, ', or "current"')
         self.block_size, self.n_power_iterations = block_size, n_power_iterations
         self.auto_advance = auto_advance
-        self.moderate = True  # whether the weight's entries can be squared
-        self._version_1 = False
+        self.safe_to_square = True  # whether the weight's entries can be squared
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "target" or isinstance(value, nn.Parameter):
@@ -122,7 +122,7 @@ class Norm(Parametrization):
         old = buffers_of(self).get("target")  # a replica is given a learnt one as a plain tensor
         return old is None or (value.shape == old.shape and value.is_floating_point())
 
-    def _take_effect(self, name: str) -> None:
+    def _on_setting(self, name: str) -> None:
         if name == "clip":
             self.spec = self.spec._replace(clip=self.clip)
         elif name == "method":
@@ -170,7 +170,7 @@ class Norm(Parametrization):
         if is_tracing_for_onnx():
             return weight * unobserved(lambda: self._factors(weight.detach()))
         vectors, target, correction = self._read(weight)
-        return self.spec.apply(weight, vectors, target, correction, self.moderate)
+        return self.spec.apply(weight, vectors, target, correction, self.safe_to_square)
 
     def _factors(self, weight: Tensor) -> Tensor:
         return spread(self.factor(weight), weight, self.spec.dim).to(weight.real.dtype)
@@ -196,7 +196,7 @@ class Norm(Parametrization):
             self.follower.needs_state(self)
 
     def _is_stock(self) -> bool:
-        return self.stage == "ready" and self.moderate and type(self).forward is Norm.forward
+        return self.stage == "ready" and self.safe_to_square and type(self).forward is Norm.forward
 
     def operands(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
         """A weight and a factor whose product is `self(weight)`, if it has that form."""
@@ -219,7 +219,7 @@ class Norm(Parametrization):
     def factor(self, weight: Tensor) -> Tensor:
         """What `forward` multiplies each block of such a weight by."""
         vectors, target, correction = self._read(weight)
-        if self.tracks and self.moderate and not is_sharded(weight):
+        if self.tracks and self.safe_to_square and not is_sharded(weight):
             return self.spec.operands(weight, vectors, target.detach(), correction)[1]
         return self.spec.factor(weight, self.sigma(weight), target.detach(), correction)
 
@@ -310,7 +310,7 @@ class Norm(Parametrization):
         """The step that would take the state towards `weight`, the norm's detached input."""
         operators = operators_for(self.spec, weight)
         return Job(
-            self.spec, weight, self.state(), self.n_power_iterations, self.moderate, operators
+            self.spec, weight, self.state(), self.n_power_iterations, self.safe_to_square, operators
         )
 
     @staticmethod
@@ -359,7 +359,7 @@ class Norm(Parametrization):
 
     def _store(self, state: State, stay: bool) -> None:
         """Put in converged state: on its own device, unless the old buffers are to `stay` put."""
-        self.moderate = is_moderate(state.fingerprint)
+        self.safe_to_square = is_safe_to_square(state.fingerprint)
         for name, new in state._asdict().items():
             old = buffers_of(self).get(name)
             if old is not None and stay and not old.is_meta:
@@ -377,7 +377,7 @@ class Norm(Parametrization):
             return False
         if self.vectors.is_meta or self.vectors.dtype != working_dtype(weight.dtype):
             return True
-        return bool(gaps([self.job(weight)._replace(moderate=False)])[0] > STILL)
+        return bool(gaps([self.job(weight)._replace(safe_to_square=False)])[0] > STILL)
 
     def refit(self, *, always: bool = False) -> None:
         weight = self.current_input()
@@ -406,12 +406,12 @@ class Norm(Parametrization):
         self.converge(weight.detach())
         return weight.clone()
 
-    def _hold(self, weight: Tensor, divisor: float) -> None:
+    def _keep_divisor(self, weight: Tensor, divisor: float) -> None:
         """Apply `weight / divisor` until the weight next moves."""
         target, sigma = self._read(weight)[1].detach(), self.sigma(weight)
         self.correction.data.copy_(correction_for(self.spec, weight, sigma, target, divisor))
 
-    def hold_input(self, retarget: bool) -> None:
+    def keep_input_norm(self, retarget: bool) -> None:
         if (weight := self.current_input()) is None:
             return
         if self.learnable or (retarget and not self.tracks):
@@ -422,7 +422,7 @@ class Norm(Parametrization):
             else:  # a learnt target may have gone with the weight that is being restored
                 self._set_target(torch.where(target.isfinite(), target, reached))
         if self.tracks:
-            self._hold(weight, 1.0)
+            self._keep_divisor(weight, 1.0)
 
     # Loading
 
@@ -433,14 +433,14 @@ class Norm(Parametrization):
             return load.proceed()
         self.follower.loaded(self)
         name = prefix.rsplit(".", 2)[0].replace("parametrizations.", "")
-        handover = state.pop(prefix + HANDOVER_KEY, None)
+        stored_sigma = state.pop(prefix + STORED_SIGMA_KEY, None)
         if all(prefix + key in state for key in VECTOR_KEYS):  # torch's, behind another's member
             u, v = (state.pop(prefix + key) for key in VECTOR_KEYS)
-            handover = Handover(from_vectors(name, whole(weight), u, v, self.spec.dim).sigma)
-            if refusal := self.refusal(name, whole(weight), handover):
+            stored_sigma = StoredSigma(from_vectors(name, whole(weight), u, v, self.spec.dim).sigma)
+            if refusal := self.refusal(name, whole(weight), stored_sigma):
                 return load.errors.append(refusal)
-        if handover is not None:
-            return self._take_over(weight, handover)
+        if stored_sigma is not None:
+            return self._load_foreign(weight, stored_sigma)
         own, key, before = buffers_of(self), f"{prefix}vectors", self._shown_target()
         if self.tracks and key in state:
             state[key] = resized(state[key], own["vectors"].shape)
@@ -453,17 +453,17 @@ class Norm(Parametrization):
         if f"{prefix}target" in state and not self.target.is_meta:
             self.stage = "ready"
             if prefix + native.SETTINGS_KEY in state:  # key by key, it may be a loader's blank
-                self._tell_if_retargeted(name, before)
+                self._notify_if_retargeted(name, before)
         # After a partial load the weight and its state may be from different models.
         plist = prefix[:-1].rpartition(".")[0] + "."
         if any(missing.startswith(plist) for missing in load.missing):
             self.refit(always=any(prefix + field in state for field in State._fields))
         return None
 
-    def refusal(self, name: str, weight: Tensor, handover: Handover) -> str | None:
+    def refusal(self, name: str, weight: Tensor, stored_sigma: StoredSigma) -> str | None:
         if weight.is_meta or not weight.numel() or self.target.is_meta:
             return None
-        spec, sigma = self.spec, handover.sigma
+        spec, sigma = self.spec, stored_sigma.sigma
         if not self._is_fixed() and (sigma or 1) > 0:
             return None
         found = target_reached(spec, weight, spec.sigma(weight, None)) / (sigma or 1)
@@ -480,20 +480,20 @@ class Norm(Parametrization):
             "plain model and normalize that."
         )
 
-    def _take_over(self, weight: Tensor, handover: Handover) -> None:
+    def _load_foreign(self, weight: Tensor, stored_sigma: StoredSigma) -> None:
         """Go on from another layout's weight, with the outputs that it had."""
-        divisor = handover.sigma or 1.0
+        divisor = stored_sigma.sigma or 1.0
         self.converge(weight, anew=True, divisor=divisor)
         if self.learnable and not weight.is_meta:
             self._take_target(weight, divisor)
-        if self.tracks and not weight.is_meta and (handover.sigma or self._is_fixed()):
-            self._hold(weight, divisor)
+        if self.tracks and not weight.is_meta and (stored_sigma.sigma or self._is_fixed()):
+            self._keep_divisor(weight, divisor)
 
     def _is_fixed(self) -> bool:
         """Whether the user chose the target, so that a checkpoint's would be a surprise."""
         return self._goal is not None and not self.learnable
 
-    def _tell_if_retargeted(self, name: str, before: Any) -> None:
+    def _notify_if_retargeted(self, name: str, before: Any) -> None:
         now = self._shown_target()
         # An average is stored in a certified layer as a target that is somewhat lower.
         under = 0.5 if self.spec.certified else 0.0
@@ -515,10 +515,10 @@ class Norm(Parametrization):
             self.target.data.abs_()  # it may have been learnt
         if not self.tracks:
             return
-        self.moderate = is_moderate(self.fingerprint)
-        if version < 2 and not self.vectors.is_meta:
-            parts = whole(weight), self.vectors, whole(self.target)
-            self.correction.data.mul_(native.version_1_divisor(self.spec, *parts))
+        self.safe_to_square = is_safe_to_square(self.fingerprint)
+        self.correction.data.mul_(
+            migrate.divisor(version, self.spec, weight, self.vectors, self.target)
+        )
 
     def _adopt(self, version: int | None, trust: bool) -> None:
         is_whole = not any(tensor.is_meta for tensor in (self.target, *self.buffers()))
@@ -529,7 +529,7 @@ class Norm(Parametrization):
         if version is not None and is_whole:
             self.stage = "ready"
             self._adapt(version)
-            return self._tell_if_retargeted(self.label, self._goal)
+            return self._notify_if_retargeted(self.label, self._goal)
         if trust and not is_whole and self.tracks:
             warnings.warn(
                 f"{self.label} came without its spectral-norm state, which has been rebuilt. "
@@ -555,19 +555,17 @@ class Norm(Parametrization):
 
     def __getstate__(self) -> dict[str, Any]:
         spec = native.encode(native.Settings(1, self.spec)).tolist()
-        awaits = self.stage == "empty" and self._goal is None
-        return {**super().__getstate__(), "spec": spec, "awaits_target": awaits}
+        return {**super().__getstate__(), "spec": spec}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        key = "spec" if "spec" in state else "_recipe"
-        _, spec, version = native.decode(torch.tensor(state[key], device="cpu"), "The pickle")
-        super().__setstate__({"moderate": False, **state, key: spec, "_version_1": version < 2})
+        state = migrate.parametrization(state)
+        spec = native.decode(torch.tensor(state["spec"], device="cpu"), "The pickle").action
+        super().__setstate__({**state, "spec": spec})
 
-    def migrate(self) -> None:
-        super().migrate()
-        if self._version_1:
-            self._version_1 = False
-            self._adapt(1)
+    def finish_unpickling(self) -> int:
+        if (version := super().finish_unpickling()) != native.VERSION:
+            self._adapt(version)
+        return version
 
     def extra_repr(self) -> str:
         shown = [f"target={self._shown_target()!r}", f"method={self.method!r}"]

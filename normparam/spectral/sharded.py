@@ -126,12 +126,12 @@ def operators_for(spec: NormSpec, weight: Tensor) -> Sequence[Operator]:
 
 
 def sigma_for(
-    spec: NormSpec, weight: Tensor, vectors: Tensor | None, moderate: bool = False
+    spec: NormSpec, weight: Tensor, vectors: Tensor | None, safe_to_square: bool = False
 ) -> Sigma:
     """The spec's estimate of a weight that may be sharded, with a gradient if that has one."""
     operators = _in_place(spec, weight)
     if not operators or vectors is None:
-        return spec.sigma(whole(weight), vectors, moderate)
+        return spec.sigma(whole(weight), vectors, safe_to_square)
     blocks = vectors.view(spec.chunks, *vectors.shape[-2:])
     is_tracked = weight.requires_grad and torch.is_grad_enabled()
     estimate = Sharded.with_gradient if is_tracked else Sharded.sigma

@@ -32,7 +32,7 @@ def _is_cast(new: Tensor, old: Tensor) -> bool:
     return any(torch.equal(new, old.to(way).to(new)) for way in ways)
 
 
-class Baseline:
+class ChangeDetector:
     """Tells by all their entries which of a model's tensors have changed since `note`.
 
     Versions would not: they miss `.data`, fused optimizers and batch norm's own kernel. A small

@@ -13,8 +13,8 @@ from normparam._torch import stock_norms
 from normparam._torch.layer_class import base_class
 from normparam._torch.lists import lists_of, members_of, originals_of, replace_members
 from normparam._torch.modules import (
-    Notified,
-    Transient,
+    HookedModule,
+    TransientHook,
     bare_copy,
     buffers_of,
     children_of,
@@ -29,7 +29,7 @@ from normparam.linalg.tight import singular_pair
 from normparam.weights import layouts
 
 
-class OwnMember(Notified):
+class OwnMember(HookedModule):
     """What the tools for any model may ask of one of our parametrizations."""
 
     gain = 1.0
@@ -44,7 +44,7 @@ class OwnMember(Notified):
     def refit(self, *, always: bool = False) -> None:
         """Converge on the weight if it has been overwritten, or `always`."""
 
-    def hold_input(self, retarget: bool) -> None:
+    def keep_input_norm(self, retarget: bool) -> None:
         """Leave the input's norm as it is, until the weight next moves.
 
         A certified norm holds no estimate. It can only `retarget`: give up its target for that.
@@ -61,7 +61,7 @@ class Passthrough(nn.Module):
         return weight.clone()
 
 
-class Constant(nn.Module):
+class FixedWeight(nn.Module):
     """A member that ignores its input."""
 
     value: Tensor
@@ -84,7 +84,7 @@ def up_to_date(plists: Iterable[ParametrizationList], always: bool = False) -> U
         for plist in plists:
             for member in ours_in(plist):
                 member.lend_fresh_state(undo, always)
-        return undo.handed_on()
+        return undo.transferred()
 
 
 def evaluate(plist: ParametrizationList, stop: int | None = None) -> Tensor:
@@ -124,7 +124,7 @@ class Computed:
     """The tensor `name` of `layer`. The defaults suit a hook that sets it before each forward.
 
     To make the layer apply a value: `write` it, `refit` once every tied tensor has been written
-    too, and then `hold` it.
+    too, and then `keep_norm`.
     """
 
     is_ours = False
@@ -187,7 +187,7 @@ class Computed:
             norm.u.data.copy_(left)
             norm.v.data.copy_(right)
 
-    def hold(self, retarget: bool) -> None:
+    def keep_norm(self, retarget: bool) -> None:
         """Have any spectral norm divide by 1, until its weight moves or torch's iterates."""
         if (norm := self.torch_norm()) is not None:
             left, right = layouts.HOOK.vectors_of_one(norm.input, norm.dim, norm.u)
@@ -201,7 +201,7 @@ class Computed:
     def replace(self, value: Tensor | None, undo: Undo) -> None:
         """Until `undo`, the layer applies `value`, or else its first raw tensor."""
         fixed = whole(self.raws()[0].detach() if value is None else value).clone()
-        hook = Transient(lambda layer: setattr(layer, self.name, fixed))
+        hook = TransientHook(lambda layer: setattr(layer, self.name, fixed))
         hooks, own = pre_hooks_of(self.layer), stock_norms.hooks_of(self.layer).get(self.name)
         # In place of torch's own hook, which would iterate; after any other.
         if keys := [key for key, each in hooks.items() if each is own]:
@@ -291,16 +291,16 @@ class Parametrized(Computed):
             member.refit(always=True)
         super().refit()
 
-    def hold(self, retarget: bool) -> None:
+    def keep_norm(self, retarget: bool) -> None:
         for member in ours_in(self.plist):
-            member.hold_input(retarget)
-        super().hold(retarget)
+            member.keep_input_norm(retarget)
+        super().keep_norm(retarget)
 
     def refresh(self) -> None:
         """It is computed on each read."""
 
     def replace(self, value: Tensor | None, undo: Undo) -> None:
-        member = Passthrough() if value is None else Constant(whole(value))
+        member = Passthrough() if value is None else FixedWeight(whole(value))
         replace_members(self.plist, [member], undo)
 
     def strip(self, twin: nn.Module) -> None:
@@ -466,5 +466,5 @@ def _refuse_saving(*_: Any) -> None:
 
 def bypass(computed: Computed, value: Tensor | None, undo: Undo) -> None:
     """`replace`, on a layer that meanwhile refuses to be saved."""
-    undo.add(computed.layer.register_state_dict_pre_hook(Transient(_refuse_saving)).remove)
+    undo.add(computed.layer.register_state_dict_pre_hook(TransientHook(_refuse_saving)).remove)
     computed.replace(value, undo)

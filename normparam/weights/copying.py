@@ -78,7 +78,7 @@ def _restated(name: str, computed: Computed, value: Tensor) -> dict[str, Tensor]
     if computed.unwritable() is None:
         computed.write(value)
         computed.refit()
-        computed.hold(retarget=True)
+        computed.keep_norm(retarget=True)
     if not computed.applies(value):
         raise ValueError(f"The architecture's parametrization of {name} cannot give it. {_FIX}")
     return {

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normparam import migrate
 from normparam.linalg import spec
 from normparam.linalg.batched import Job, caught_up
 from normparam.linalg.conv import Geometry
@@ -270,10 +271,8 @@ class Native(Layout):
             target, vectors, correction = part(f"{index}.target"), None, None
             if not action.certified:
                 vectors, correction = part(f"{index}.vectors"), part(f"{index}.correction")
-                if native.decode(part(f"{index}.{native.SETTINGS_KEY}"), name).version < 2:
-                    correction = correction * native.version_1_divisor(
-                        action, value, vectors, target
-                    )
+                version = native.decode(part(f"{index}.{native.SETTINGS_KEY}"), name).version
+                correction = correction * migrate.divisor(version, action, value, vectors, target)
                 # It may have been saved between a copy into the weight and its next use.
                 state = State(vectors, part(f"{index}.fingerprint"), correction)
                 jobs = (
@@ -281,7 +280,7 @@ class Native(Layout):
                     if value.numel() and not value.is_meta
                     else {}
                 )
-                vectors, _, correction = caught_up(jobs, owed=False).get(index, state)
+                vectors, _, correction = caught_up(jobs, with_pending=False).get(index, state)
             sigma = action.sigma(value, vectors)
             factor = action.factor(value, sigma, target, correction)
             held = on_host(sigma.size) * torch.as_tensor(sigma.unit).cpu() / gain

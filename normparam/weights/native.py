@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -10,20 +9,10 @@ from torch import Tensor
 
 from normparam._torch.modules import EXTRA_STATE_KEY
 from normparam.linalg.conv import MODES, Axis, Geometry
-from normparam.linalg.matrix import as_matrix, on_host
 from normparam.linalg.spec import NormSpec
 
 VERSION = 2
 SETTINGS_KEY = EXTRA_STATE_KEY
-VERSION_1_NAMES = {
-    "_chain": "_home",
-    "_recipe": "spec",
-    "_label": "label",
-    "_bound": "bound",
-    "_warned": "warned",
-    "_awaits_target": "awaits_target",
-}
-"""What the attributes in a version 1 pickle are called now."""
 _MATRIX, _CONV, _GAIN, _SLACK_CONV = range(4)
 
 
@@ -43,22 +32,6 @@ def check_version(version: float, what: str) -> None:
             f"{what} has format version {version:g}, and this normparam reads up to {VERSION}. "
             "Upgrade normparam."
         )
-
-
-def version_1_divisor(spec: NormSpec, weight: Tensor, vectors: Tensor, target: Tensor) -> float:
-    """What to multiply a version 1 `correction` by, for the layer to apply the weight that it did.
-
-    Version 1 floored the estimate by the longest row, which is higher. It shows in stale state.
-    """
-    if spec.conv is not None or spec.chunks > 1 or weight.is_meta or not weight.numel():
-        return 1.0
-    weight, vectors, target = on_host(weight), on_host(vectors), on_host(target)
-    sigma = spec.sigma(weight, vectors)
-    rows = torch.linalg.vector_norm(as_matrix(weight, spec.dim) / sigma.unit, dim=1)
-    then = sigma._replace(size=sigma.size.maximum(rows.max()))
-    now, before = (spec.factor(weight, each, target, None) for each in (sigma, then))
-    ratio = float(now / before)
-    return ratio if 1 + 1e-6 < ratio < math.inf else 1.0
 
 
 def encode(settings: Settings) -> Tensor:

@@ -236,7 +236,7 @@ def test_a_modules_hooks(kind):
 def test_the_methods_that_torch_calls():
     events = []
 
-    class Spy(modules.Notified):
+    class Spy(modules.HookedModule):
         def _on_cast(self, before):
             events.append("cast")
 

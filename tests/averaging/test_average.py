@@ -26,7 +26,7 @@ from oracles import (
 from torch import nn
 
 from normparam import ModelAverage, apply_spectral_norm, schedules
-from normparam.averaging.clock import Verdict
+from normparam.averaging.clock import PendingFlags
 
 
 def halves(n):
@@ -61,7 +61,7 @@ def jitter(model, seed):
 def _either_verdict(request, monkeypatch):
     """Also as on an accelerator, where flags come late and the guard is one kernel."""
     if request.param == "deferred":
-        monkeypatch.setattr(Verdict, "is_in", lambda self: False)
+        monkeypatch.setattr(PendingFlags, "is_in", lambda self: False)
         monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda self: False), raising=False)
 
 

@@ -167,7 +167,7 @@ def test_state_on_another_device_is_brought_to_the_weight():
     layer = normed(nn.Linear(80, 90))
     norm, weight = link(layer), raw(layer).detach().to("meta")
     (state,) = batched.next_states(
-        [batched.Job(norm.spec, weight, norm.state(), moderate=True)], "other"
+        [batched.Job(norm.spec, weight, norm.state(), safe_to_square=True)], "other"
     )
     assert [(new.device, new.shape) for new in state] == [
         (weight.device, old.shape) for old in norm.state()

@@ -1,4 +1,4 @@
-"""The one door from the parametrizations into this folder. `base.Follower` describes each event."""
+"""The one door from the parametrizations into this folder. `base.Events` describes each event."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ class Follower:
         if registration.bind_if_registering(member):
             return
         record = registry.records.get(member)
-        if record and isinstance(member, Norm) and (record.displaced or not member.training):
+        if record and isinstance(member, Norm) and (record.moved_in_eval or not member.training):
             loaders.check(member)
 
     def placed(self, member: Parametrization, originals: Sequence[Tensor]) -> None:
         record = registry.record_of(member)
-        record.raw_ids, record.is_doubted = set(map(id, originals)), True
+        record.raw_ids, record.needs_check = set(map(id, originals)), True
         record.vectors_id = id(buffers_of(member).get("vectors"))
         record.follows = isinstance(member, Norm) and member.tracks and member.auto_advance
         registry.forget_matches()
@@ -44,7 +44,7 @@ class Follower:
 
     def loaded(self, member: Parametrization) -> None:
         record = registry.record_of(member)
-        record.is_doubted = record.is_loaded = True
+        record.needs_check = record.is_loaded = True
         triggers.expect_moves(record)
         loaders.note_load(member)
 

@@ -43,7 +43,7 @@ def note_load(member: Parametrization) -> None:
                     each.refit()
         # Compiled inference has no first use that could catch up.
         norms = (each for each in model.modules() if isinstance(each, Norm) and not each.training)
-        untrained.catch_up(untrained.jobs_of(norms), JUMP["other"], owed=False)
+        untrained.catch_up(untrained.jobs_of(norms), JUMP["other"], with_pending=False)
 
     handle = after_load(root, refit)
 
@@ -99,9 +99,9 @@ def check(module: nn.Module) -> None:
     jobs = {} if is_observed() else untrained.jobs_of(records)
     # A resumed target network takes its small step when the whole run did: at its first use.
     loaded = {norm: jobs.pop(norm) for norm in list(jobs) if records[norm].is_loaded}
-    moved = untrained.catch_up(jobs) | untrained.catch_up(loaded, JUMP["other"], owed=False)
+    moved = untrained.catch_up(jobs) | untrained.catch_up(loaded, JUMP["other"], with_pending=False)
     for norm, record in records.items():
         # An EMA may have been lent to the model, and be taken back before `train()`.
-        record.displaced, record.is_doubted = norm in moved and not module.training, True
+        record.moved_in_eval, record.needs_check = norm in moved and not module.training, True
         if (norm in jobs or norm in loaded) and (place := norm.place()):
             untrained.note_own(record, norm, place[0])

@@ -107,7 +107,7 @@ def _on_module(parent: nn.Module, key: str, child: nn.Module | None) -> None:
     if not appending and (key != site.name or plist[0] is not site.member):
         return
     if isinstance(site.member, Parametrization):
-        site.member.settle_in(plist, originals_of(plist))
+        site.member.attach_to(plist, originals_of(plist))
     if isinstance(site.member, Parametrization) or layer_class.is_shared(site.layer):
         share(site.layer, site.name)
 

@@ -19,7 +19,7 @@ from normparam.spectral.norm import Norm
 
 
 @dataclass(eq=False)
-class Record:
+class NormRecord:
     """What has been seen to happen to one parametrization's weight."""
 
     member: weakref.ref[Parametrization]
@@ -50,12 +50,12 @@ class Record:
     """The tick at which it last had a gradient or an optimizer's step."""
     checked_at: tuple[int, int, object] | None = None
     """The tick, the raw tensor's version and the call, when its state was last compared with it."""
-    is_doubted: bool = True
+    needs_check: bool = True
     """Its next use must compare them, though it may be trained."""
     is_loaded: bool = True
     """It has been neither used nor trained since it was built or loaded."""
     vectors_id: int = 0
-    displaced: bool = False
+    moved_in_eval: bool = False
     """In eval mode it has had another weight than the one that was being trained."""
     # loaders.py
     loaded_versions: list[int] | None = None
@@ -72,7 +72,7 @@ class Record:
 class OptimizerRecord:
     parameter_ids: list[int] | None = None
     """Those for which `matches` was worked out."""
-    matches: list[Record] = field(default_factory=list)
+    matches: list[NormRecord] = field(default_factory=list)
     served: object = None
     """The keyword arguments of the step whose advance has been taken, which all its hooks share."""
     state_id: int = 0
@@ -87,13 +87,13 @@ class StepWatcher(Protocol):
 class Registry:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.records = weakref.WeakKeyDictionary[nn.Module, Record]()
+        self.records = weakref.WeakKeyDictionary[nn.Module, NormRecord]()
         self.steps, self.ticks = 0, 0
         """How many steps all optimizers have taken; and with those of hand-written loops."""
         self.has_unseen_uses = False
         """Whether some norm runs compiled or in replicas, where its uses cannot be seen."""
         self.optimizers = weakref.WeakKeyDictionary[Optimizer, OptimizerRecord]()
-        self.suspects: list[Record] = []
+        self.pending_advances: list[NormRecord] = []
         """To be advanced when the backward pass ends."""
         self.owners = weakref.WeakValueDictionary[int, nn.Module]()
         """By a parameter's id: the one module that has held it. torch cannot swap a weak tensor."""
@@ -109,12 +109,12 @@ class Registry:
                 self._installed.add(hooks)
                 hooks()
 
-    def record_of(self, member: Parametrization) -> Record:
+    def record_of(self, member: Parametrization) -> NormRecord:
         """The member's record, which is new if it has just been placed."""
         with self.lock:
             if (record := self.records.get(member)) is None:
                 # The raw tensor may outlive the member, as it does when the norm is removed.
-                record = Record(weakref.ref(member, lambda _: record.unhook()))  # type: ignore[union-attr]
+                record = NormRecord(weakref.ref(member, lambda _: record.unhook()))  # type: ignore[union-attr]
                 self.records[member], record.began_at = record, self.steps
                 record.built_at = self.ticks
             return record
@@ -124,7 +124,7 @@ class Registry:
             optimizer, OptimizerRecord()
         )
 
-    def all_records(self) -> list[Record]:
+    def all_records(self) -> list[NormRecord]:
         with self.lock:
             return list(self.records.values())
 
@@ -137,6 +137,6 @@ class Registry:
 registry = Registry()
 
 
-def norms_of(records: list[Record]) -> list[Norm]:
+def norms_of(records: list[NormRecord]) -> list[Norm]:
     """The norms of these records that are still alive."""
     return [norm for record in records if isinstance(norm := record.member(), Norm)]

@@ -36,12 +36,12 @@ from normparam._torch.runtime import (
 from normparam._torch.wrappers import is_sharded
 from normparam.spectral.norm import Norm
 from normparam.spectral.sync import untrained
-from normparam.spectral.sync.registry import Record, StepWatcher, norms_of, registry
+from normparam.spectral.sync.registry import NormRecord, StepWatcher, norms_of, registry
 
 _TRUSTED_PASSES = 64
 
 
-def watch(record: Record, originals: Sequence[Tensor]) -> None:
+def watch(record: NormRecord, originals: Sequence[Tensor]) -> None:
     """Hook these raw tensors, in place of any earlier ones, if the norm advances by itself."""
     record.unhook()
     record.hooks = [
@@ -51,14 +51,14 @@ def watch(record: Record, originals: Sequence[Tensor]) -> None:
     ]
 
 
-def note_step(record: Record) -> None:
+def note_step(record: NormRecord) -> None:
     """An optimizer has stepped the weight."""
     record.recent.append(min(record.passes, _TRUSTED_PASSES))
     record.passes = 0
     record.versions.clear()
 
 
-def expect_moves(record: Record) -> None:
+def expect_moves(record: NormRecord) -> None:
     """Have backward passes advance the norm until the next step: a loaded run may have none."""
     record.passes, record.is_listed, record.began_at = 0, False, registry.steps
     record.recent.extend([0] * 8)
@@ -70,12 +70,12 @@ def _note_compiled_backward() -> None:
     registry.ticks += 1  # from now on, a weight that no optimizer steps is looked at in each call
 
 
-def _on_gradient(record: Record, at: int, _: Tensor) -> None:
+def _on_gradient(record: NormRecord, at: int, _: Tensor) -> None:
     return _note_compiled_backward() if torch.compiler.is_compiling() else _count_pass(record, at)
 
 
 @uncompiled
-def _count_pass(record: Record, at: int) -> None:
+def _count_pass(record: NormRecord, at: int) -> None:
     """Count a pass, and advance if something other than an optimizer has probably moved the weight.
 
     A write through `.data` leaves no trace, but then the optimizer's step is overdue.
@@ -94,14 +94,14 @@ def _count_pass(record: Record, at: int) -> None:
     if written or record.passes > max(record.recent):
         # Not now: a checkpointed segment may yet be recomputed, and must see the same state.
         with registry.lock:
-            registry.suspects.append(record)
-        after_backward(_advance_suspects)
+            registry.pending_advances.append(record)
+        after_backward(_advance_pending)
 
 
 @uncompiled
-def _advance_suspects() -> None:
+def _advance_pending() -> None:
     with registry.lock:
-        records, registry.suspects = list(dict.fromkeys(registry.suspects)), []
+        records, registry.pending_advances = list(dict.fromkeys(registry.pending_advances)), []
     if records:
         # Gradients also pass through weights that are frozen by being left out of the optimizer.
         passed = [r for r in records if not r.is_listed and registry.steps > r.began_at]
@@ -147,7 +147,7 @@ def unwatch_steps(watcher: StepWatcher) -> None:
 
 
 @uncompiled
-def _matched(optimizer: Optimizer) -> list[Record]:
+def _matched(optimizer: Optimizer) -> list[NormRecord]:
     """The norms that the optimizer lists, in the order of its parameters, which all ranks share."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     ids, known = list(map(id, parameters)), registry.optimizer_record(optimizer)

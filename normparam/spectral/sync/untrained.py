@@ -33,7 +33,7 @@ from normparam._undo import Undo
 from normparam.linalg.batched import Job, caught_up, gaps, store
 from normparam.linalg.state import JUMP, STILL, State
 from normparam.spectral.norm import Norm
-from normparam.spectral.sync.registry import Record, registry
+from normparam.spectral.sync.registry import NormRecord, registry
 
 
 def jobs_outside(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Job]:
@@ -70,7 +70,7 @@ def jobs_outside(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Job
                 )
             state = State(*[given[name] for name in names])
             jobs[f"{path}.{index}"] = Job(
-                norm.spec, inputs[0], state, norm.n_power_iterations, norm.moderate
+                norm.spec, inputs[0], state, norm.n_power_iterations, norm.safe_to_square
             )
     return jobs
 
@@ -105,33 +105,33 @@ _TRAINED_FOR = 32  # ticks after its own last step, as a GAN's generator is betw
 _STALE = 5e-3  # over a cast to bfloat16
 
 
-def note_own(record: Record, norm: Norm, plist: ParametrizationList) -> None:
+def note_own(record: NormRecord, norm: Norm, plist: ParametrizationList) -> None:
     """The tensors that the layer holds now are its own. Some loaders replace them unseen."""
     record.raw_ids, record.vectors_id = set(map(id, originals_of(plist))), id(norm.vectors)
 
 
-def note_trained(record: Record) -> None:
-    record.trained_at, record.is_doubted, record.is_loaded = registry.ticks, False, False
+def note_trained(record: NormRecord) -> None:
+    record.trained_at, record.needs_check, record.is_loaded = registry.ticks, False, False
 
 
-def _now(record: Record, raw: Tensor) -> tuple[int, int, object]:
+def _now(record: NormRecord, raw: Tensor) -> tuple[int, int, object]:
     # A copy through `.data` leaves no trace, so beside a training run each call must look.
     call = outermost_call() if registry.ticks > record.built_at else None
     return registry.ticks, 0 if raw.is_inference() else version_of(raw), call
 
 
-def _is_own(record: Record, plist: ParametrizationList, raw: Tensor) -> bool:
+def _is_own(record: NormRecord, plist: ParametrizationList, raw: Tensor) -> bool:
     return id(raw) in record.raw_ids or is_fsdp_managed(plist)
 
 
-def _is_due(record: Record, raw: Tensor) -> bool:
+def _is_due(record: NormRecord, raw: Tensor) -> bool:
     is_trained = registry.ticks - record.trained_at <= _TRAINED_FOR
     if is_trained and id(raw) in record.stepped:  # unless it has been written since its step
         is_trained = record.stepped[id(raw)] == version_of(raw)
-    return record.is_doubted or not (is_trained or record.checked_at == _now(record, raw))
+    return record.needs_check or not (is_trained or record.checked_at == _now(record, raw))
 
 
-def _may_resume(record: Record, raw: Tensor) -> bool:
+def _may_resume(record: NormRecord, raw: Tensor) -> bool:
     """Whether an optimizer may yet take the catch-up steps that were due when it was saved."""
     return record.is_loaded and raw.requires_grad
 
@@ -159,10 +159,10 @@ def jobs_of(norms: Iterable[Norm]) -> dict[Norm, Job]:
     return jobs
 
 
-def catch_up(jobs: dict[Any, Job], least: float = STILL, owed: bool = True) -> set[Any]:
+def catch_up(jobs: dict[Any, Job], least: float = STILL, with_pending: bool = True) -> set[Any]:
     """Bring their state up to date in place. Returns those whose weight had moved."""
     with registry.lock:
-        states = unobserved(lambda: caught_up(jobs, least, owed)) if jobs else {}
+        states = unobserved(lambda: caught_up(jobs, least, with_pending)) if jobs else {}
         unobserved(lambda: store([jobs[key].state for key in states], states.values()))
     return set(states)
 
@@ -175,14 +175,16 @@ def lend(norm: Norm, undo: Undo, always: bool = False) -> None:
     raw = originals_of(place[0])[-1]
     is_due = not _is_own(record, place[0], raw) or _is_due(record, raw)
     if (always or is_due) and _is_ordinary(raw) and not is_capturing():
-        owed = is_due and not _may_resume(record, raw)
-        for state in unobserved(lambda: caught_up(jobs_of([norm]), owed=owed)).values():
+        with_pending = is_due and not _may_resume(record, raw)
+        for state in unobserved(
+            lambda: caught_up(jobs_of([norm]), with_pending=with_pending)
+        ).values():
             own = buffers_of(norm)
             undo.add(own.update, {name: own[name] for name in state._fields})
             own.update(state._asdict())
 
 
-def _due_in(model: nn.Module) -> dict[Norm, Record] | None:
+def _due_in(model: nn.Module) -> dict[Norm, NormRecord] | None:
     """The model's norms, if all of them are to be checked."""
     found = {}
     for norm in (each for each in model.modules() if isinstance(each, Norm)):
@@ -195,7 +197,7 @@ def _due_in(model: nn.Module) -> dict[Norm, Record] | None:
     return found
 
 
-def _check_together(norm: Norm, record: Record, raw: Tensor) -> None:
+def _check_together(norm: Norm, record: NormRecord, raw: Tensor) -> None:
     """With all the norms of the largest running module that has no others, in one batch."""
     groups = (due for due in map(_due_in, running_modules()) if due and norm in due)
     records = next(groups, {norm: record})
@@ -203,12 +205,12 @@ def _check_together(norm: Norm, record: Record, raw: Tensor) -> None:
     # A run that has been resumed must not take a step that the whole run did not.
     is_training = norm.training and raw.requires_grad and torch.is_grad_enabled()
     least = JUMP["gradient"] if record.is_loaded and is_training else STILL
-    moved = catch_up(jobs, least, owed=not _may_resume(record, raw))
+    moved = catch_up(jobs, least, with_pending=not _may_resume(record, raw))
     for each in {norm, *jobs}:
         own, place = records[each], each.place()
         own.checked_at = place and _now(own, originals_of(place[0])[-1])
-        own.is_doubted = own.is_loaded = False
-        own.displaced |= each in moved and not each.training
+        own.needs_check = own.is_loaded = False
+        own.moved_in_eval |= each in moved and not each.training
 
 
 def _refuse_if_stale(norm: Norm) -> None:
@@ -224,7 +226,7 @@ def _refuse_if_stale(norm: Norm) -> None:
         )
 
 
-def before_use(record: Record, norm: Norm, plist: ParametrizationList) -> Undo | None:
+def before_use(record: NormRecord, norm: Norm, plist: ParametrizationList) -> Undo | None:
     """The layer is about to apply its weight. Returns what is to be undone after that."""
     raws = originals_of(plist)
     if raws and id(raws[-1]) in record.raw_ids and not _is_due(record, raws[-1]):
@@ -233,7 +235,7 @@ def before_use(record: Record, norm: Norm, plist: ParametrizationList) -> Undo |
         if norm.stage == "ready" and _is_due(record, norm.vectors) and not record.is_loaded:
             Norm.jobs([norm])  # which makes it due
         record.checked_at = _now(record, norm.vectors)
-        record.is_doubted = record.is_loaded = False
+        record.needs_check = record.is_loaded = False
         return None
     is_own = _is_own(record, plist, raw := raws[-1])
     if (is_own and not _is_due(record, raw)) or is_capturing():
@@ -259,8 +261,10 @@ def on_trace() -> None:
         jobs = unobserved(lambda: jobs_outside(call[0], tensors))
         own = {path: job for path, job in jobs.items() if _is_ordinary(job.weight)}
         norms = {call[0].get_submodule(path): job for path, job in own.items()}
-        for norm in catch_up({n: job for n, job in norms.items() if n.auto_advance}, owed=False):
-            registry.record_of(norm).is_doubted = True  # a lent EMA may be taken back
+        for norm in catch_up(
+            {n: job for n, job in norms.items() if n.auto_advance}, with_pending=False
+        ):
+            registry.record_of(norm).needs_check = True  # a lent EMA may be taken back
 
 
 def tick() -> None:

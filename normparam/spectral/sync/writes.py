@@ -22,7 +22,7 @@ from normparam._undo import Undo
 from normparam.spectral.base import Parametrization, ours_in
 from normparam.spectral.layer import unwrapped
 from normparam.spectral.sync import registration
-from normparam.spectral.sync.registry import Record, registry
+from normparam.spectral.sync.registry import NormRecord, registry
 from normparam.weights.computed import evaluate, up_to_date
 
 _FILLS = {
@@ -49,7 +49,7 @@ def _refuse(plist: ParametrizationList, write: str) -> NoReturn:
     )
 
 
-def record_of(plist: ParametrizationList) -> Record | None:
+def record_of(plist: ParametrizationList) -> NormRecord | None:
     """That of our first member. A replica's list has none, nor one inside `raw_weights`."""
     for member in members_of(plist):
         if isinstance(member, Parametrization):
@@ -57,7 +57,7 @@ def record_of(plist: ParametrizationList) -> Record | None:
     return None
 
 
-def check_unwatched(record: Record, plist: ParametrizationList) -> None:
+def check_unwatched(record: NormRecord, plist: ParametrizationList) -> None:
     """Raise if the memory that was last handed out, and could not be watched, has been written."""
     pair, record.unwatched = record.unwatched, None
     if pair and not _is_same(*pair):
@@ -112,7 +112,7 @@ class _Value:
     def owner(self) -> Tensor | None:
         return None if (plist := self.plist()) is None else originals_of(plist)[-1]
 
-    def on_escape(self) -> None:
+    def on_untracked_view(self) -> None:
         if (plist := self.plist()) is not None and (record := record_of(plist)):
             record.unwatched = self.memory, self.memory.clone()
 
@@ -210,7 +210,7 @@ class _Value:
 
 
 def handed_out(
-    record: Record, layer: nn.Module, name: str, value: Tensor, in_forward: bool
+    record: NormRecord, layer: nn.Module, name: str, value: Tensor, in_forward: bool
 ) -> Tensor:
     """`value`, the layer's computed tensor `name`, such that no write to it is lost in silence."""
     if is_sharded(value):
