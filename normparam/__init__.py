@@ -1,6 +1,7 @@
 """Stateless spectral normalization, certified bounds and model averaging for PyTorch."""
 
 from normparam import checkpoints, functional, layers, posthoc, schedules
+from normparam._checks import NormparamWarning
 from normparam.averaging.average import ModelAverage
 from normparam.averaging.soup import soup
 from normparam.diagnostics.audit import audit
@@ -26,6 +27,7 @@ __all__ = [
     "ConvSpectralNorm",
     "ModelAverage",
     "NormMonitor",
+    "NormparamWarning",
     "ScaledLR",
     "SpectralNorm",
     "advance",

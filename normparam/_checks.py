@@ -4,8 +4,18 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+
+class NormparamWarning(UserWarning):
+    """The category of all our warnings. Each is a notice: the result is right."""
+
+
+def notify(text: str) -> None:
+    """Issue a notice. docs/faq.md lists them all."""
+    warnings.warn(text, NormparamWarning, stacklevel=2)
 
 
 class Argument(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normparam._checks import check_count
+
 __all__ = ["CompactBilinearPooling", "CountSketch", "MultiScaleDiscriminator"]
 
 
 def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
-            raise ValueError(f"{name}={size!r} is not a size. Pass a positive integer.")
+        check_count(name, size)
 
 
 def _indices(h: Tensor | Sequence[int], inputs: int, outputs: int) -> Tensor:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +20,7 @@ except ImportError as error:
     ) from error
 
 from normparam import migrate
+from normparam._checks import notify
 from normparam._torch.modules import TransientHook, parameters_of
 from normparam._torch.runtime import map_leaves
 from normparam._torch.wrappers import local
@@ -226,11 +226,10 @@ class ModelAverageCallback(Callback):
         is_saved_one = self._saves == "average" and self._evaluates is True
         if not (trainer.state.fn == "fit" or is_saved_one or self._has_notified):
             self._has_notified = True
-            warnings.warn(
+            notify(
                 "ModelAverageCallback has no average of this model's weights, so they are used as "
                 "they are. load_from_checkpoint does not restore one: pass ckpt_path= to the "
                 'Trainer, or train with save="average".',
-                stacklevel=2,
             )
         return False
 

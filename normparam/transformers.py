@@ -6,7 +6,6 @@ import collections
 import copy
 import functools
 import tempfile
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ except ImportError as error:
     ) from error
 
 from normparam import migrate
+from normparam._checks import notify
 from normparam._torch.frames import trainer_call
 from normparam._torch.wrappers import unwrap
 from normparam._undo import Undo, same_random_numbers, set_aside, shadow
@@ -87,10 +87,9 @@ def _resumed(folder: str | None) -> Stored | None:
         cause = f"{folder} has no {TRAINER_FILE}."
     except trainer_file.StaleError as error:
         cause = f"{error} It is not used."
-    warnings.warn(
+    notify(
         f"{cause} The average starts afresh from the checkpoint's weights. To resume one, save "
         "with this callback and without save_only_model.",
-        stacklevel=3,
     )
     return None
 
@@ -278,10 +277,9 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
             return core.optimizer is not None and (trainer_call() or [None])[0] is trainer
         if not core.is_of(core.average.module):
             core.noted = None
-            warnings.warn(
+            notify(
                 "The model's weights have changed since train(), so its average is no longer "
                 "evaluated or saved beside it. It is still the callback's .average.",
-                stacklevel=4,
             )
         return core.noted is not None
 

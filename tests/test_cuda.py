@@ -20,7 +20,7 @@ from oracles import (
 )
 from torch import nn
 
-from normparam import ConvSpectralNorm, ModelAverage, advance, fold, schedules
+from normparam import ConvSpectralNorm, ModelAverage, NormparamWarning, advance, fold, schedules
 
 pytestmark = [
     pytest.mark.cuda,
@@ -211,7 +211,7 @@ def test_the_guarded_update_is_the_cpus(dtype, bad):
         average.module[2].weight.data.add_(1)
         average.update_average()
         average.module[2].weight.data[-1, -1] = bad
-        with pytest.warns(RuntimeWarning, match="not finite"):
+        with pytest.warns(NormparamWarning, match="not finite"):
             assert (average.update_average(), average.num_updates_tracked) == (None, 1)
     states = [average.averaged_state_dict() for average in averages]
     close = {"rtol": 2**-7 if dtype is torch.bfloat16 else 1e-6, "atol": 1e-7}

@@ -1,5 +1,6 @@
 """Every example in the README, the manual and the docstrings runs."""
 
+import ast
 import doctest
 import importlib
 import os
@@ -115,3 +116,23 @@ def test_the_readme_runs_on_the_built_wheel(tmp_path):
     printed = python("-c", code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
     assert str(site) in printed
     assert (site / "normparam" / "py.typed").exists()
+
+
+def test_the_table_of_warnings_is_that_of_the_code():
+    texts, warning = [], []
+    for path in (ROOT / "normparam").rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            name = ast.unparse(call.func)
+            if name.endswith("warn"):
+                warning.append(path.name)
+            # `average` issues its report's warnings, which are listed where they are added.
+            is_notice = name == "notify" and ast.unparse(call.args[0]) != "str(warning)"
+            if is_notice or name.endswith("warnings.append"):
+                parts = (each.value for each in ast.walk(call) if isinstance(each, ast.Constant))
+                texts.append("".join(map(str, parts)))
+    assert warning == ["_checks.py"]
+    table = (ROOT / "docs" / "faq.md").read_text().partition("## Warnings")[2]
+    listed = re.findall(r"^\| `(.*?)` \|", table, re.M)
+    found = [[phrase for phrase in listed if phrase in text] for text in texts]
+    assert sorted(found) == sorted([phrase] for phrase in listed)

@@ -11,7 +11,7 @@ from oracles import assert_same, loss_of, mlp, snapshot, train
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from normparam import ModelAverage, fold, schedules
+from normparam import ModelAverage, NormparamWarning, fold, schedules
 from normparam.lightning import ModelAverageCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -169,7 +169,7 @@ def test_a_model_that_has_no_average_runs_as_it_is(tmp_path):
     runner = run(tmp_path, callback, module := Module(), [saver])
     expected, data = loss_of(callback.average.averaged_model.net, 99), DataLoader([0])
     loaded = Module.load_from_checkpoint(saver.best_model_path)
-    with pytest.warns(UserWarning, match="no average of this model"):
+    with pytest.warns(NormparamWarning, match="no average of this model"):
         assert_same(runner.predict(loaded, data), [loss_of(loaded.net, 99).detach()])
     torch.testing.assert_close(runner.predict(module, data), [expected])
     module.load_state_dict(Module(7).state_dict())

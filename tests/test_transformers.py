@@ -30,7 +30,7 @@ from trainer_runs import (
 )
 from transformers import Trainer, TrainerCallback
 
-from normparam import fold, schedules
+from normparam import NormparamWarning, fold, schedules
 from normparam.checkpoints import average
 from normparam.transformers import ModelAverageCallback
 
@@ -147,7 +147,7 @@ def test_a_step_that_the_scaler_skips_does_not_count(tmp_path, optim):
 
 def test_what_cannot_be_done_is_told(tmp_path):
     trainer_for(tmp_path, gpt(), max_steps=2).train()
-    with pytest.warns(UserWarning, match=r"has no model_average.pt.*starts afresh"):
+    with pytest.warns(NormparamWarning, match=r"has no model_average.pt.*starts afresh"):
         trainer_for(tmp_path, gpt(), ModelAverageCallback(), max_steps=4).train(True)
     with pytest.raises(RuntimeError, match="has 1 averages, not 2"):
         trainer_for(tmp_path, gpt(), ModelAverageCallback([0.5, 0.9])).train(True)
@@ -210,7 +210,7 @@ def test_saving_live_and_scoring_both_leaves_the_run_alone(tmp_path, build):
     without.train(str(tmp_path / "checkpoint-4"))
     assert_same(without.model.state_dict(), plain.model.state_dict())
     trainer.model.load_state_dict(build().state_dict())
-    with pytest.warns(UserWarning, match="changed since train"):
+    with pytest.warns(NormparamWarning, match="changed since train"):
         trainer.save_model(tmp_path / "other")
     assert not (tmp_path / "other/average").exists()
 
@@ -241,7 +241,7 @@ def test_a_file_that_is_not_of_these_weights_is_not_used(tmp_path, version):
     trainer = trainer_for(
         tmp_path / "b", gpt(), ModelAverageCallback(0.7, save="average"), resumed := Trail()
     )
-    with pytest.warns(UserWarning, match="other weights.*not used"):
+    with pytest.warns(NormparamWarning, match="other weights.*not used"):
         trainer.train(str(file.parent))
     assert_same(resumed.steps[0], plain.steps[4])
     file.write_bytes(file.read_bytes()[:999])
@@ -253,7 +253,7 @@ def test_a_file_that_is_not_of_these_weights_is_not_used(tmp_path, version):
 def test_the_mean_of_its_checkpoints(tmp_path, build):
     trainer_for(tmp_path / "run", build(), ModelAverageCallback(0.7, save="average")).train()
     trainer_for(tmp_path / "live", build(), ModelAverageCallback(0.7, save="live")).train()
-    with pytest.warns(UserWarning, match="already averages.*key='live'"):
+    with pytest.warns(NormparamWarning, match="already averages.*key='live'"):
         average(tmp_path / "run", tmp_path / "lagging")
     average(tmp_path / "run", tmp_path / "ours", key="live")
     average(tmp_path / "live", tmp_path / "theirs")
@@ -419,7 +419,7 @@ def test_a_change_of_one_entry_is_noticed_and_a_cast_is_not(tmp_path):
     trainer.model.bfloat16().float()
     assert "eval_average_loss" in trainer.evaluate()
     trainer.model.lm_head.weight.data[0, 1] += 1
-    with pytest.warns(UserWarning, match="changed since train"):
+    with pytest.warns(NormparamWarning, match="changed since train"):
         assert "eval_average_loss" not in trainer.evaluate()
 
 

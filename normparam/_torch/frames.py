@@ -55,11 +55,6 @@ def registration() -> Registration | None:
     return None
 
 
-def is_list_running() -> bool:
-    """Whether the caller was reached through a `ParametrizationList`'s forward."""
-    return any(_calls(parametrize.__name__, "forward"))
-
-
 def is_in_forward() -> bool:
     """Whether some module is being called."""
     return any(frame.f_code is _CALL for frame in _frames())

@@ -11,8 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from normparam._torch import rnn
@@ -29,39 +28,17 @@ def base_class(layer: nn.Module) -> type[nn.Module]:
     if recorded is not None:
         return recorded
     for candidate in cls.__mro__[:-1]:
-        if _is_generated(candidate):
+        if is_generated(candidate):
             return candidate.__bases__[0]
     return cls
 
 
-def _is_generated(cls: type) -> bool:
+def is_generated(cls: type) -> bool:
     return cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}"
 
 
 def is_shared(layer: nn.Module) -> bool:
     return "_normparam_base" in vars(type(layer))
-
-
-@functools.cache
-def supported() -> bool:
-    """Whether this torch removes a parametrization in the order that the repairs rely on."""
-    seen = []
-
-    class Probe(nn.Module):
-        def register_buffer(self, name: str, tensor: Tensor | None, *args: Any) -> None:
-            seen.append((_is_generated(type(self)), name in vars(type(self)), [*lists_of(self)]))
-            super().register_buffer(name, tensor, *args)
-
-    probe = Probe()
-    probe.register_buffer("value", torch.empty(0, device="cpu"))
-    parametrize.register_parametrization(probe, "value", nn.Identity())
-    parametrize.remove_parametrizations(probe, "value", leave_parametrized=False)
-    return (
-        seen[1:] == [(True, False, [])]
-        and type(probe) is Probe
-        and all(hasattr(parametrize, name) for name in ("_cache", "_cache_enabled"))
-        and hasattr(nn.RNNBase, "_update_flat_weights")
-    )
 
 
 @functools.cache
@@ -96,10 +73,8 @@ def shared_class(base: Any, names: tuple[str, ...], behaviour: Behaviour) -> typ
     return cls
 
 
-def share(layer: nn.Module, added: str, behaviour: Behaviour) -> bool:
-    """Move `layer`, on which torch is registering `added`, to its shared class if that is safe."""
-    if not (supported() and _is_generated(type(layer))):
-        return False
+def share(layer: nn.Module, added: str, behaviour: Behaviour) -> None:
+    """Move `layer`, on which torch is registering `added`, to its shared class."""
     existing = lists_of(layer)
     if added not in existing:
         delattr(type(layer), added)  # torch has just put it on a class that others may be using
@@ -107,7 +82,6 @@ def share(layer: nn.Module, added: str, behaviour: Behaviour) -> bool:
     base: Any = base_class(layer)
     object.__setattr__(layer, "__class__", shared_class(base, names, behaviour))
     rnn.drop_weight_list(layer)
-    return True
 
 
 def reduced(layer: nn.Module, rebuild: Callable[..., nn.Module]) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import inspect
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -131,19 +130,6 @@ def _call(model: nn.Module, batch: Any) -> None:
         model(batch)
 
 
-def _with_progress(batches: Iterable[Any], total: int | None) -> Iterator[Any]:
-    label = "Recalibrating batch norm"
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        for done, batch in enumerate(batches, 1):
-            yield batch
-            print(f"\r{label}: {done}/{total or '?'}", end="", file=sys.stderr)
-        print(file=sys.stderr)
-    else:
-        yield from tqdm(batches, label, total)
-
-
 def _own_statistics(layer: nn.Module) -> list[Tensor]:
     """The buffers that may be a mean and a variance."""
     found = {name: b for name, b in buffers_of(layer).items() if b is not None}
@@ -246,8 +232,10 @@ def recalibrate(
     """Measure each average's statistics, and only then write them into the stack."""
     if not any(is_batch_norm(m) or _may_normalize(m) for m in tracker.model.modules()):
         return
+    from tqdm.auto import tqdm
+
     batches, total = batches_from(source, count)
-    batches = _with_progress(batches, total) if progress else batches
+    batches = tqdm(batches, "Recalibrating batch norm", total, disable=not progress)
     indices = list(range(tracker.count))
     rounds = [indices]
     if tracker.inventory.sharded:  # there is no copy to run, so the live model takes each in turn

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normparam._checks import notify
 from normparam._torch.runtime import is_capturing
 from normparam._torch.wrappers import local
 from normparam._undo import Undo
@@ -40,12 +40,10 @@ def _is_finite(tracked: Tracked) -> bool:
 
 def _notify_skipped(updates: int, tensors: Sequence[Tracked]) -> None:
     bad = (each.name for each in tensors if each.is_there() and not _is_finite(each))
-    warnings.warn(
+    notify(
         f"ModelAverage skipped the update after number {updates}, because "
         f"{next(bad, 'a live weight')} is not finite. The averages are unharmed. Restore "
         "the live model with copy_to_model() or from a checkpoint.",
-        RuntimeWarning,
-        stacklevel=2,
     )
 
 
@@ -187,10 +185,9 @@ class Tracker:
         self._restack()
         self._rewatch()
         if added and self.started and not anew:
-            warnings.warn(
+            notify(
                 f"The model has gained {added[0]} (one of {len(added)}), whose "
                 "average starts now. Call restart() to start all of them together.",
-                stacklevel=2,
             )
 
     def _restack(self) -> None:

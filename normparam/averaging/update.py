@@ -36,7 +36,9 @@ class _Pack(NamedTuple):
     members: list[int]
     pair: _Pair
     slots: list[Tensor]
-    """Each member's part of the pair's value."""
+    """Each member's part of `staged`."""
+    staged: Tensor
+    """The pair's value; or where the rows are on another device, its twin beside the model."""
 
 
 class Stack:
@@ -65,8 +67,9 @@ class Stack:
             data = self._lay_out(members)
             dtype = working_dtype(data.dtype) if self._blends(members[0]) else data.dtype
             scratch = torch.empty_like(data[0], dtype=dtype)
-            slots = [part[0] for part in self._parts(scratch[None], members)]
-            self._packs.append(_Pack(members, _Pair(list(enumerate(data)), scratch), slots))
+            staged = scratch.to(tensors[members[0]].device)
+            slots = [part[0] for part in self._parts(staged[None], members)]
+            self._packs.append(_Pack(members, _Pair(list(enumerate(data)), scratch), slots, staged))
         self._slots = {at: s for p in self._packs for at, s in zip(p.members, p.slots, strict=True)}
 
     def _blends(self, at: int) -> bool:
@@ -95,11 +98,11 @@ class Stack:
         """Gather the small tensors for `blend`. Returns what must be finite for it to go ahead."""
         for pack in self._packs:
             foreach_copy_(pack.slots, [live.tensors[at] for at in pack.members])
-        checked = [p.pair.value for p in self._packs if self.tensors[p.members[0]].guarded]
+        checked = [p.staged for p in self._packs if self.tensors[p.members[0]].guarded]
         factors: dict[object, list[Tensor]] = {}
         for at, factor in live.factors.items():
             if at in self._slots:
-                self._slots[at].mul_(factor.to(self._slots[at].device))
+                self._slots[at].mul_(factor)
             else:
                 factors.setdefault(factor.device, []).append(factor)
         rest = [at for at in (*self.large, *self.frozen) if at not in live.factors]
@@ -126,6 +129,8 @@ class Stack:
         """Move each row towards the staged live values by its share, unless the tick is blocked."""
         batch = _Batch(tick)
         for pack in self._packs:
+            if pack.staged is not pack.pair.value:
+                pack.pair.value.copy_(pack.staged)
             (batch.blend if self._blends(pack.members[0]) else batch.copy)(pack.pair)
         for at, own in self.large.items():
             rows, like = own + mirrors.get(self.tensors[at], []), own[0][1]
@@ -148,7 +153,8 @@ class _Batch:
         self._tick, self._size = tick, 0
         self._pairs: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
         self._copies: tuple[list[Tensor], list[Tensor]] = [], []
-        self._allowed = functools.cache(lambda device: tick.blocked.to(device) == 0)  # type: ignore[union-attr]
+        blocked = functools.cache(lambda device: tick.blocked.to(device))  # type: ignore[union-attr]
+        self._blocked, self._allowed = blocked, functools.cache(lambda device: blocked(device) == 0)
 
     def _store(self, row: Tensor, value: Tensor) -> None:
         if self._tick.blocked is None:
@@ -204,4 +210,4 @@ class _Batch:
         else:
             if rows[0].is_complex():
                 rows, values = ([torch.view_as_real(t) for t in each] for each in (rows, values))
-            lerp_unless(rows, values, share, None if blocked is None else blocked.to(device))
+            lerp_unless(rows, values, share, None if blocked is None else self._blocked(device))

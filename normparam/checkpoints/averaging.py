@@ -5,14 +5,13 @@ from __future__ import annotations
 import numbers
 import os
 import shutil
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from normparam._checks import Argument, Message, check_count, listed, not_allowed
+from normparam._checks import Argument, Message, check_count, listed, not_allowed, notify
 from normparam.checkpoints import (
     files,
     folders,
@@ -117,28 +116,12 @@ def average(
                 f"average takes paths, not a {type(path).__name__}. For models in memory, use "
                 "normparam.soup."
             )
-    options = Arguments(
-        last=last,
-        best=best,
-        lowest=lowest,
-        highest=highest,
-        weights=None if weights is None else list(weights),
-        ema=ema,
-        rank=rank,
-        key=key,
-        skip=[skip] if isinstance(skip, str) else list(skip),
-        keep_container=keep_container,
-        keep_prefixes=keep_prefixes,
-        dims=dims,
-        trust_dcp=trust_dcp,
-        width=width,
-        step=step,
-        allow_missing=allow_missing,
-        force=force,
-    )
+    weights = None if weights is None else list(weights)
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    options = Arguments(*map(locals().__getitem__, Arguments._fields))
     report = run(list(map(Path, paths)), Path(output), options, Watcher())
     for warning in report.warnings:
-        warnings.warn(str(warning), stacklevel=2)
+        notify(str(warning))
     return report
 
 
@@ -207,13 +190,16 @@ def _from_snapshots(folder: Path, width: float, options: Arguments, report: Repo
 def _opened(paths: Sequence[Path], options: Arguments, report: Report) -> list[Input]:
     choice = Choice(options.key, options.keep_prefixes, options.trust_dcp)
     found = [trainer_file.opened(path, choice) for path in paths]
-    if averaged := [source.path.parent for source, is_average in found if is_average]:
-        cause = (
-            f"The weights of {listed(averaged, 3)} are already averages, which "
-            "ModelAverageCallback saved, and their mean lags the run. For the live weights, pass "
+    averaged = [source.path.parent for source, is_average in found if is_average]
+    if averaged and len(paths) > 1:
+        report.warnings.append(
+            Message(
+                f"The weights of {listed(averaged, 3)} are already averages, which "
+                "ModelAverageCallback saved, and their mean lags the run. For the live ones, pass ",
+                Argument("key", trainer_file.LIVE),
+                ".",
+            )
         )
-        if len(paths) > 1:
-            report.warnings.append(Message(cause, Argument("key", trainer_file.LIVE), "."))
     return [source for source, _ in found]
 
 

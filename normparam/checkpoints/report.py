@@ -20,7 +20,7 @@ class Report:
         scores: each one's score, if they were chosen by it.
         left_out: each checkpoint, file or tensor that is not in the mean, with the reason.
         notes: the lines that the command prints.
-        warnings: those that it prints as warnings. `average` issues them with `warnings.warn`.
+        warnings: those that it prints as warnings. `average` issues them as `NormparamWarning`.
     """
 
     output: Path

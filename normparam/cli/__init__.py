@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import signal
 import sys
 
 
@@ -13,4 +14,5 @@ def main() -> None:
             sys.exit(f"The normparam command needs {package}. Install normparam[cli].")
     from normparam.cli.commands import command
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch files are removed
     command(prog_name="normparam")

@@ -167,8 +167,7 @@ def fold(source: Path, output: Path, dims: Dims, force: bool, **choice: Any) -> 
 @_one_line()
 def average(inputs: Sequence[Path], output: Path, **options: Any) -> None:
     """Write the mean of files, of checkpoint folders, or of the checkpoints in a run's folder."""
-    with contextlib.closing(display.Progress()) as progress:
-        report = averaging.run(inputs, output, averaging.Arguments(**options), progress)
+    report = averaging.run(inputs, output, averaging.Arguments(**options), display.Progress())
     display.say(*report.notes)
     for warning in report.warnings:
         click.echo(f"Warning: {display.line(warning)}", err=True)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 import shlex
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import rich.console
-import rich.progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
+from tqdm import tqdm
 
 from normparam._checks import Argument, respelled
 from normparam.checkpoints.report import Report, Watcher
@@ -55,29 +53,19 @@ def say(*lines: str) -> None:
 class Progress(Watcher):
     """Prints each input's share and each shard, and on a terminal, draws a bar."""
 
-    _bar: rich.progress.Progress | None = None
-
     def start(self, report: Report, size: int) -> None:
         say(f"Averaging {len(report.inputs)} checkpoints:")
         for at, (path, share) in enumerate(zip(report.inputs, report.shares, strict=True)):
             score = f"  (scored {report.scores[at]:.6g})" if report.scores else ""
             say(f"  {share:<8.4g} {path}{score}")
-        if sys.stderr.isatty():
-            console = rich.console.Console(stderr=True)
-            self._bar = rich.progress.Progress(console=console, transient=True)
-            self._task = self._bar.add_task("Averaging", total=size)
-            self._bar.start()
+        self._bar = tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None)
 
     def read(self, size: int) -> None:
-        if self._bar:
-            self._bar.advance(self._task, size)
+        self._bar.update(size)
 
     def wrote(self, shard: Path) -> None:
-        say(f"Averaged {shard}")
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        with tqdm.external_write_mode():
+            say(f"Averaged {shard}")
 
 
 def _numbers(reading: Reading, stored: Tensor | None) -> dict[str, Any]:

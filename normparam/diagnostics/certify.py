@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from normparam._checks import notify
 from normparam._torch import stock_norms
 from normparam._torch.modules import CONVS, TRANSPOSED, has_stock_conv_forward, in_mode
 from normparam.linalg.conv import Geometry, covers
@@ -146,10 +146,9 @@ def _fit(
         if bound <= target:
             break
     if (share := reached() / target if target else 1.0) < _NEAR:
-        warnings.warn(
+        notify(
             f"{label} is under its target, but may reach only {share:.0%} of it: the bound is "
             "loose for its padding at this size. Zero and circular padding are the tightest.",
-            stacklevel=3,
         )
 
 

@@ -6,8 +6,6 @@ eigenproblems are solved on the host, since not every device has `qr` or `eigh`.
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 from torch import Tensor
 
@@ -112,9 +110,8 @@ def _iterate(operator: Operator, block: Tensor, half: Tensor, count: int, limit:
                 projected[:used, :used] = values.diag()
         half = operator.forward(block)
     if step == _PATIENCE:
-        warnings.warn(
-            f"The spectral norm had not converged after {_PATIENCE} Lanczos steps, so the layer "
-            'may exceed its target. Use method="certified" for a guarantee.',
-            stacklevel=2,
+        raise RuntimeError(
+            f"The spectral norm has not converged in {_PATIENCE} Lanczos steps, so the layer could "
+            'exceed its target. Use method="certified".'
         )
     return ritz[:count] @ basis

@@ -111,6 +111,8 @@ def _advance(model: nn.Module, converge: bool, tensors: Any) -> None:
     if not converge:
         return Norm.advance_all(norms, "other")
     for norm in norms:
+        if norm.stage == "empty" and any(buffer.is_meta for buffer in norm.buffers()):
+            norm.finish_load(trust=False)
         norm.refit(always=True)
     return None
 

@@ -15,6 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam import migrate
 from normparam._checks import check_flag, check_positive
+from normparam._torch.layer_class import is_generated
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import TRANSPOSED, Load, buffers_of, parameters_of
 from normparam._torch.stock_norms import hooks_of, is_spectral
@@ -61,12 +62,6 @@ class Events(Protocol):
 
     def needs_state(self, member: Parametrization) -> None:
         """It is about to run, and is still empty."""
-
-    def runs_unbound(self, member: Parametrization, consequence: str) -> None:
-        """It is about to run, and was never registered."""
-
-    def is_first_other_size(self, member: Parametrization) -> bool:
-        """Its convolution runs on another size than its own. True only the first time."""
 
     def raw_written(self, plist: ParametrizationList) -> None:
         """The list's raw tensors may have been overwritten."""
@@ -154,6 +149,11 @@ class Parametrization(OwnMember):
                 "load_state_dict."
             )
         weight = _tensor_to_parametrize(layer, name, label)
+        if lists_of(layer) and not is_generated(type(layer)):
+            raise TypeError(
+                f"{label} is in a layer that was parametrized and then subclassed, by "
+                f"{type(layer).__name__}. Register all its parametrizations before that."
+            )
         self._check(layer, name, weight, label)
         return weight
 
@@ -421,9 +421,10 @@ class ScaledLR(Parametrization):
         return self.gain
 
     def forward(self, weight: Tensor) -> Tensor:
-        if self.equalized and not self.bound and not torch.compiler.is_compiling():
-            self.follower.runs_unbound(
-                self, "it does not know its fan-in, and applies the multiplier alone"
+        if self.equalized and not self.bound:
+            raise ValueError(
+                "An equalized ScaledLR reads its fan-in from the layer. Pass it to "
+                "register_parametrization directly."
             )
         return weight * self.gain
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._checks import check_count, check_positive
+from normparam._checks import check_count, check_positive, notify
 from normparam._torch.layer_class import base_class
 from normparam._torch.modules import PADDING_LIST, has_stock_conv_forward
 from normparam._torch.runtime import when_traced
@@ -63,10 +61,9 @@ def _operators(layer: Any) -> list[tuple[Parametrization, NormSpec, Geometry]]:
 
 @when_traced  # so that compiled code warns once, and has no break
 def _notify_other_size(label: str, sizes: tuple[int, ...]) -> None:
-    warnings.warn(
+    notify(
         f"{label} is normalized for input_size={sizes}, and now runs on another size, where its "
         'norm differs. For a bound at every size, use ConvSpectralNorm(method="certified").',
-        stacklevel=2,
     )
 
 
@@ -83,8 +80,7 @@ def check_call(layer: Any, input: Tensor, output_size: object) -> None:
                 f"nothing of this input's {tuple(sizes)}. Register ConvSpectralNorm with that "
                 "size, or with none to cover every size."
             )
-        if is_compiling() or member.follower.is_first_other_size(member):
-            _notify_other_size(member.label, own)
+        _notify_other_size(member.label, own)
 
 
 def _check_slack(name: str, slack: float | None) -> float | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -324,12 +323,4 @@ def rebuild(base: Any, names: tuple[str, ...]) -> nn.Module:
 
 def share(layer: nn.Module, name: str) -> None:
     """Give `layer`, on which `name` is being parametrized, the behaviour in this file."""
-    if not layer_class.share(layer, name, _behaviour):
-        warnings.warn(
-            f"{type(layer).__name__} keeps torch's own parametrized class, because torch "
-            f"{torch.__version__} or another library builds it in a way that normparam does not "
-            "know. It trains correctly, but pickling, reset_parameters, input-size checks and "
-            "other libraries' checkpoints are as in torch. Parametrize before any other wrapping, "
-            "and upgrade normparam.",
-            stacklevel=2,
-        )
+    layer_class.share(layer, name, _behaviour)

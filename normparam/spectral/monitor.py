@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam import migrate
-from normparam._checks import check_count
+from normparam._checks import check_count, notify
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import children_of
 from normparam._torch.runtime import uncompiled
@@ -109,10 +108,9 @@ def _weights(model: nn.Module) -> Weights:
             raise ValueError(f"FSDP1 holds {path}, so its norm cannot be read. Use FSDP2.")
         found.append((path, norm, weight))
     if not found:
-        warnings.warn(
+        notify(
             "The model has none of normparam's spectral norms, so norms() is empty. To follow any "
             "model's norms, use normparam.NormMonitor(model).",
-            stacklevel=2,
         )
     return found
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normparam import migrate
-from normparam._checks import check_count, check_flag, check_positive, not_allowed
+from normparam._checks import check_count, check_flag, check_positive, not_allowed, notify
 from normparam._torch.lists import forget_cached, lists_of, members_of, originals_of
 from normparam._torch.modules import Load, buffers_of, parameters_of
 from normparam._torch.runtime import is_eager, is_tracing_for_onnx, steady, unobserved, when_traced
@@ -180,10 +179,6 @@ class Norm(Parametrization):
             raise ValueError(
                 'A learnable or "current" target is set when the parametrization is '
                 "registered. Pass it to register_parametrization directly."
-            )
-        if not is_compiling():
-            self.follower.runs_unbound(
-                self, "it keeps no state and solves from scratch on each call"
             )
         goal = weight.real.new_tensor(self._goal) if isinstance(self._goal, list) else self._goal
         return self._spec_for(self, "weight", weight, self.label).apply(weight, None, goal)
@@ -498,10 +493,9 @@ class Norm(Parametrization):
         # An average is stored in a certified layer as a target that is somewhat lower.
         under = 0.5 if self.spec.certified else 0.0
         if self._is_fixed() and not (_is_near(now, before) or _is_near(now, self._goal, under)):
-            warnings.warn(
+            notify(
                 f"{name} is built with target={self._goal}, but was saved with {now}, which it now "
                 "has. Build it with that target, or assign the norm's .target after loading.",
-                stacklevel=2,
             )
 
     def _adapt(self, version: int) -> None:
@@ -531,11 +525,10 @@ class Norm(Parametrization):
             self._adapt(version)
             return self._notify_if_retargeted(self.label, self._goal)
         if trust and not is_whole and self.tracks:
-            warnings.warn(
-                f"{self.label} came without its spectral-norm state, which has been rebuilt. "
-                "Outputs differ a little if the checkpoint had torch's: to keep them, convert it "
-                "first with normparam.checkpoints.convert_state_dict.",
-                stacklevel=2,
+            raise RuntimeError(
+                f"{self.label} was loaded without its spectral-norm state, on which its outputs "
+                "depend. Convert the checkpoint with normparam.checkpoints.convert_state_dict, or "
+                "call normparam.advance(model, converge=True) to rebuild the state."
             )
         return self._restart(afresh=True)
 

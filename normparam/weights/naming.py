@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -239,10 +238,9 @@ def choose(model: nn.Module, include: Rules, exclude: Rules, caller: str) -> lis
         raise _no_match(caller, problem, found, model)
     for rule in idle:
         if isinstance(rule, type) and any(isinstance(layer, rule) for layer in layers.values()):
-            warnings.warn(
+            raise ValueError(
                 f"include has {rule.__name__}, whose layers have no matrix called weight, so "
-                f"{caller} skipped them. Leave it out, or name a matrix of theirs. To normalize a "
-                "vector, call spectral_norm(layer, name).",
-                stacklevel=3,
+                f"{caller} cannot take them. Leave it out, or name a matrix of theirs. To "
+                "normalize a vector, call spectral_norm(layer, name)."
             )
     return chosen

@@ -62,7 +62,19 @@ def test_registration_calls_train_first_and_adds_the_list_last():
 
 
 def test_removal_deletes_the_property_then_registers_the_tensor():
-    assert layer_class.supported()
+    seen = []
+
+    class Probe(nn.Module):
+        def register_buffer(self, name, *args):
+            cls = type(self)
+            seen.append((layer_class.is_generated(cls), name in vars(cls), [*lists.lists_of(self)]))
+            super().register_buffer(name, *args)
+
+    probe = Probe()
+    probe.register_buffer("value", torch.empty(0))
+    parametrize.register_parametrization(probe, "value", nn.Identity())
+    parametrize.remove_parametrizations(probe, "value", leave_parametrized=False)
+    assert (seen[1:], type(probe)) == ([(True, False, [])], Probe)
 
 
 @pins("_cache _cache_enabled")

@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normparam import remove_spectral_norm
-from normparam._torch import layer_class
 
 
 def test_like_layers_share_one_class():
@@ -97,11 +96,9 @@ def test_a_spawned_worker_can_train_the_model():
     worker.join()
 
 
-def test_on_an_unknown_torch_the_stock_class_still_trains(monkeypatch):
-    monkeypatch.setattr(layer_class, "supported", lambda: False)
-    with pytest.warns(UserWarning, match="keeps torch's own"):
-        model = mlp()
-    assert type(model[0]) is not type(model[2])
-    train(model, 30)
-    model[2].weight = torch.randn(24, 24)
-    assert worst(model) < 1.001
+def test_a_layer_that_was_parametrized_and_then_subclassed_is_refused():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+    layer.__class__ = type("Wrapped", (type(layer),), {})
+    with pytest.raises(TypeError, match="subclassed, by Wrapped"):
+        normed(layer)
+    assert len(layer.parametrizations.weight) == 1

@@ -25,7 +25,7 @@ from oracles import (
 )
 from torch import nn
 
-from normparam import ModelAverage, apply_spectral_norm, schedules
+from normparam import ModelAverage, NormparamWarning, apply_spectral_norm, schedules
 from normparam.averaging.clock import PendingFlags
 
 
@@ -225,7 +225,7 @@ def test_one_bad_entry_is_skipped_and_reported(bad, name):
     before = average.averaged_state_dict()
     train(model, 1)
     model.get_parameter(name).data.view(-1)[-1] = bad
-    with pytest.warns(RuntimeWarning, match=rf"{name[0]}\.\w+ is not finite"):
+    with pytest.warns(NormparamWarning, match=rf"{name[0]}\.\w+ is not finite"):
         assert (average.update_average(), average.num_updates_tracked) == (None, 2)
     assert average.num_updates_skipped == 1
     assert_same(average.averaged_state_dict(), before)
@@ -376,7 +376,7 @@ def test_a_new_layer_is_told_and_averaged_from_then_on():
     average.update_average()
     held = average.averaged_model
     average.module.append(scalar(2))
-    with pytest.warns(UserWarning, match="gained 1.weight"):
+    with pytest.warns(NormparamWarning, match="gained 1.weight"):
         average.update_average()
     average.module[1].weight.data.fill_(4)
     average.update_average()

@@ -378,8 +378,7 @@ def test_recalibration(source, options, capsys):
     assert_same(snapshot(average.module), live)
 
 
-def test_recalibration_before_any_update_lasts_and_needs_no_tqdm(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
+def test_recalibration_before_any_update_lasts_and_shows_progress(capsys):
     average = ModelAverage(Normed(), buffers="copy")
     average.recalibrate_batch_norm(BATCHES[0])
     assert "1/1" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.counts import AVERAGED, count_update
-from normparam import ModelAverage, advance, schedules
+from normparam import ModelAverage, NormparamWarning, advance, schedules
 from normparam._torch.fused import lerp_unless
 
 
@@ -182,7 +182,7 @@ def test_a_captured_step_averages_on_replay(start, every, dtype):
     before = snapshot(average)
     model[0].bias.grad[0] = math.nan
     graph.replay(), graph.replay()
-    with pytest.warns(RuntimeWarning, match="0.bias is not finite"):
+    with pytest.warns(NormparamWarning, match="0.bias is not finite"):
         assert average.num_updates_skipped > 0
     assert_same(average.state_dict()["averages.2.weight"], before["averages.2.weight"])
     with pytest.raises(RuntimeError, match="capture the step again"):

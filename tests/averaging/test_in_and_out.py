@@ -22,7 +22,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 from torch_ema import ExponentialMovingAverage
 
-from normparam import SN, ModelAverage, ScaledLR, fold, schedules
+from normparam import SN, ModelAverage, NormparamWarning, ScaledLR, fold, schedules
 
 X = batch(99)[0]
 
@@ -240,7 +240,7 @@ def test_the_advised_call_restores_a_model_that_is_not_finite(updates, where):
     train(model, updates, after=average.update_average)
     expected = average.averaged_model(X)
     (model[2].bias if where == "bias" else link(model[2]).target).data.fill_(math.nan)
-    with pytest.warns(RuntimeWarning, match=r"2\.\w+ is not finite.*copy_to_model"):
+    with pytest.warns(NormparamWarning, match=r"2\.\w+ is not finite.*copy_to_model"):
         average.update_average()
     average.copy_to_model()
     torch.testing.assert_close(model(X), expected)

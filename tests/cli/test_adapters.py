@@ -15,7 +15,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 from versions import needs
 
 from normparam import soup
-from normparam.checkpoints.adapter_configs import Settings
+from normparam.checkpoints.adapter_configs import LoraScales
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -129,7 +129,7 @@ def test_the_rank_does_not_pass_the_width():
 def test_a_pattern_for_each_layer_is_tried_once():
     layers = [f"layers.{n}.q" for n in range(722)]
     ranks = {layer: 1 + n % 3 for n, layer in enumerate(layers)}
-    settings = Settings({"r": 9, "lora_alpha": 6, "rank_pattern": {"^layers.1.q": 7} | ranks})
+    settings = LoraScales({"r": 9, "lora_alpha": 6, "rank_pattern": {"^layers.1.q": 7} | ranks})
     tried = mock.Mock(side_effect=re.Pattern.fullmatch)
     settings._ranks.rules = [
         (SimpleNamespace(fullmatch=functools.partial(tried, pattern)), None, value)

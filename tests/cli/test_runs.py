@@ -1,7 +1,6 @@
 """Which checkpoints are taken, in what order, and what may be replaced."""
 
 import json
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -301,7 +300,7 @@ def test_an_index_over_the_limit(monkeypatch):
     assert "too large" in refused("inspect", "index.json")
 
 
-def test_it_needs_no_click_or_rich_and_a_signal_leaves_nothing(tmp_path):
+def test_python_needs_no_click_and_a_signal_to_the_command_leaves_nothing(tmp_path):
     for step in (1, 2):
         save(f"run/checkpoint-{step}/model.safetensors", step)
     code = """
@@ -310,8 +309,11 @@ sys.modules.update(click=None, rich=None, huggingface_hub=None)
 import safetensors.torch
 from normparam.checkpoints import average
 average("run", "whole")
+del sys.modules["click"], sys.modules["rich"]
 safetensors.torch.save_file = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
-average("run", "cut")
+sys.argv[1:] = "average run -o cut".split()
+from normparam.cli import main
+main()
 """
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGTERM
+    assert b"Aborted" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "whole"]

@@ -12,7 +12,14 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.parametrize import register_parametrization
 
-from normparam import ConvSpectralNorm, ScaledLR, apply_spectral_norm, certify, lipschitz_bound
+from normparam import (
+    ConvSpectralNorm,
+    NormparamWarning,
+    ScaledLR,
+    apply_spectral_norm,
+    certify,
+    lipschitz_bound,
+)
 from normparam.linalg.conv import grams
 from normparam.spectral.conv_norm import geometry_of
 
@@ -106,7 +113,7 @@ def test_a_large_convolution_is_tight_or_says_so():
         if mode == "zeros":
             assert 0.98 <= certify(normed(conv), x).weight.sum() <= 1.001
         else:
-            with pytest.warns(UserWarning, match=r"only 5\d% of it"):
+            with pytest.warns(NormparamWarning, match=r"only 5\d% of it"):
                 certify(normed(conv), x)
 
 

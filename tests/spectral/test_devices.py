@@ -30,7 +30,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from benchmarks import counts
 from benchmarks.counting import Count
 from benchmarks.workloads import WRAPS
-from normparam import ConvSpectralNorm, ModelAverage, advance, apply_spectral_norm
+from normparam import ConvSpectralNorm, ModelAverage, NormparamWarning, advance, apply_spectral_norm
 from normparam.averaging import update
 from normparam.checkpoints import fold_state_dict, to_torch_layout
 from normparam.linalg import batched, certified
@@ -227,7 +227,7 @@ def test_wrapping_training_and_a_default_average_run_on_mps():
         average = ModelAverage(model, 0.9, 2)
         train(model, 5, after=average.update_average)
         raw(model[0]).data[0, 0] = math.nan
-        with pytest.warns(RuntimeWarning, match="not finite"):
+        with pytest.warns(NormparamWarning, match="not finite"):
             average.update_average()
         return average.averaged_state_dict()
 

@@ -20,6 +20,7 @@ from versions import needs
 
 from normparam import (
     ModelAverage,
+    NormparamWarning,
     advance,
     apply_spectral_norm,
     fold,
@@ -229,7 +230,7 @@ def _fsdp_average(rank, folded):
     model.reshard()
     if rank == 1:
         model[4].bias.to_local().data[0] = math.nan
-    with pytest.warns(RuntimeWarning, match="not finite"):
+    with pytest.warns(NormparamWarning, match="not finite"):
         average.update_average()
     assert average.num_updates_tracked == 6
     average.copy_t2s(1)

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from oracles import (
-    assert_same,
     link,
     loss_of,
     mlp,
@@ -30,12 +29,14 @@ from torch.optim import swa_utils
 from normparam import (
     ConvSpectralNorm,
     ModelAverage,
+    NormparamWarning,
     ScaledLR,
+    advance,
     apply_spectral_norm,
     fold,
     spectral_norm,
 )
-from normparam.checkpoints import to_torch_layout
+from normparam.checkpoints import convert_state_dict, to_torch_layout
 from normparam.layers import MultiScaleDiscriminator
 
 INITIALISERS = getattr(transformers, "initialization", nn.init)  # 4.57 uses torch's own
@@ -143,17 +144,20 @@ def test_accelerates_loader(wrap, where, tmp_path):
     torch.testing.assert_close(model(X), source(X))
 
 
-def test_accelerates_loader_on_torchs_layout_rebuilds_the_state(tmp_path):
+def test_accelerates_loader_refuses_torchs_layout_until_it_is_converted(tmp_path):
     source, file = trained(build("parametrization")), str(tmp_path / "model.safetensors")
     save_file(source.state_dict(), file, {"format": "pt"})
     with accelerate.init_empty_weights():
         model = build("ours")
-    with pytest.warns(
-        UserWarning, match="came without its spectral-norm state.*convert_state_dict"
-    ):
-        model = accelerate.load_checkpoint_and_dispatch(model, file, {"": "cpu"})
-    assert worst(model) == pytest.approx(1, abs=1e-4)
-    assert_same(raw(model[2]), raw(source[2]))
+    with pytest.raises(RuntimeError, match=r"without its spectral-norm state.*convert_state_dict"):
+        accelerate.load_checkpoint_and_dispatch(model, file, {"": "cpu"})
+    advance(model, converge=True)
+    assert worst(model.to("cpu")) == pytest.approx(1, abs=1e-4)
+    save_file(convert_state_dict(source.state_dict(), source), file, {"format": "pt"})
+    with accelerate.init_empty_weights():
+        model = build("ours")
+    model = accelerate.load_checkpoint_and_dispatch(model, file, {"": "cpu"})
+    torch.testing.assert_close(model(X), source(X))
 
 
 @pytest.mark.parametrize("wrap", OURS)
@@ -222,7 +226,7 @@ def test_biggans_checkpoint_resumes_with_its_adam_state(stepped):
 
 def test_a_loaded_target_is_the_one_printed():
     layer = normed(nn.Linear(3, 3), target=3)
-    with pytest.warns(UserWarning, match="built with target=3.0, but was saved with 1.0"):
+    with pytest.warns(NormparamWarning, match="built with target=3.0, but was saved with 1.0"):
         layer.load_state_dict(normed(nn.Linear(3, 3)).state_dict())
     assert "target=1.0," in repr(layer)
 
@@ -242,7 +246,7 @@ def test_another_target_in_a_checkpoint_keeps_its_outputs_or_is_refused(saved, b
 
     models = []
     if saved == "ours":
-        with pytest.warns(UserWarning, match=r"target=0\.5.*Build it with"):
+        with pytest.warns(NormparamWarning, match=r"target=0\.5.*Build it with"):
             models.append(load("half"))
     else:
         with pytest.raises(RuntimeError, match=r'target=0\.5.*target="current"'):

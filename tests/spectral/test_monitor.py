@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from benchmarks.counting import Count
-from normparam import NormMonitor, norms
+from normparam import NormMonitor, NormparamWarning, norms
 
 
 def exact(weight):
@@ -117,7 +117,7 @@ def test_fsdp2(ranks):
 
 
 def test_norms_of_a_plain_model_points_to_it():
-    with pytest.warns(UserWarning, match="NormMonitor"):
+    with pytest.warns(NormparamWarning, match="NormMonitor"):
         assert norms(plain_mlp()) == {}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 from unittest import mock
 
 import pytest
@@ -83,12 +84,12 @@ def test_subclasses_that_override_train_are_bound():
     assert worst(model) < 1.001
 
 
-@pytest.mark.parametrize("make", [SN, lambda: ScaledLR(equalized=True)])
-@pytest.mark.parametrize("add", [nn.ModuleList.append, lambda plist, new: plist.insert(0, new)])
-def test_adding_to_the_list_directly_is_told(make, add):
+def test_adding_to_the_list_directly_is_right_or_refused():
     layer = register_parametrization(nn.Linear(4, 4), "weight", nn.Identity())
-    add(layer.parametrizations.weight, make())
-    with pytest.warns(UserWarning, match="added to the list directly.*register_parametrization"):
+    layer.parametrizations.weight.append(SN())
+    assert sigma(layer.weight) == pytest.approx(1, abs=1e-4)
+    layer.parametrizations.weight.append(ScaledLR(equalized=True))
+    with pytest.raises(ValueError, match="register_parametrization directly"):
         layer(torch.ones(4))
 
 
@@ -177,7 +178,8 @@ def test_a_power_convolution_runs_on_other_sizes_with_one_warning(compiled):
         conv, "weight", ConvSpectralNorm(8, method="power")
     )
     run = torch.compile(conv, fullgraph=True, backend="eager") if compiled else conv
-    with pytest.warns(UserWarning, match=r"input_size=\(8, 8\)") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
         outputs = [run(x) for _ in range(3)]
     assert sum("input_size" in str(each.message) for each in caught) == 1
     torch.testing.assert_close(outputs[-1], nn.functional.conv2d(x, conv.weight, conv.bias))

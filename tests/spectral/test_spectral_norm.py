@@ -286,8 +286,7 @@ def test_a_buffer_can_be_normalized():
 
 def test_unregistered_it_solves_from_scratch():
     assert sigma(SN(2.0)(torch.randn(9, 9))) == pytest.approx(2)
-    with pytest.warns(UserWarning, match="nested"):
-        layer = register_parametrization(nn.Linear(9, 9), "weight", nn.Sequential(SN()))
+    layer = register_parametrization(nn.Linear(9, 9), "weight", nn.Sequential(SN()))
     assert sigma(layer.weight) == ONE
 
 
@@ -425,7 +424,7 @@ def test_the_public_names():
     assert sorted(normparam.__all__) == sorted(
         "SN SpectralNorm ConvSpectralNorm ScaledLR ModelAverage advance apply_spectral_norm audit "  # noqa: SIM905
         "certify checkpoints fold functional layers lipschitz_bound norms posthoc raw_weights "
-        "remove_spectral_norm schedules soup spectral_norm NormMonitor".split()
+        "remove_spectral_norm schedules soup spectral_norm NormMonitor NormparamWarning".split()
     )
 
 

@@ -293,7 +293,8 @@ def test_one_spelling_of_a_name_works_everywhere():
         assert "averages.2.0.weight" in ModelAverage(model, include=spelling).state_dict()
 
 
-def test_an_included_type_that_has_no_matrix_is_told():
+def test_an_included_type_that_has_no_matrix_is_refused():
     model = plain_mlp().append(nn.BatchNorm1d(3))
-    with pytest.warns(UserWarning, match="include has BatchNorm1d.*skipped"):
-        assert len(apply_spectral_norm(model, include=[nn.Linear, nn.BatchNorm1d, nn.Conv2d])) == 3
+    with pytest.raises(ValueError, match="include has BatchNorm1d"):
+        apply_spectral_norm(model, include=[nn.Linear, nn.BatchNorm1d])
+    assert len(apply_spectral_norm(model, include=[nn.Linear, nn.Conv2d])) == 3

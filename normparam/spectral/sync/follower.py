@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._torch.frames import is_in_forward, is_list_running
+from normparam._torch.frames import is_in_forward
 from normparam._torch.lists import lists_of
 from normparam._torch.modules import buffers_of, children_of
 from normparam._torch.runtime import never_traced
@@ -50,21 +49,6 @@ class Follower:
 
     def needs_state(self, member: Parametrization) -> None:
         loaders.give_state(member)
-
-    def runs_unbound(self, member: Parametrization, consequence: str) -> None:
-        if member not in registry.told_unbound and is_list_running():
-            registry.told_unbound.add(member)
-            warnings.warn(
-                f"This {type(member).__name__} was nested inside another parametrization, or added "
-                f"to the list directly, so {consequence}. Register it on its own, with "
-                "register_parametrization; a subclass's train() must call super().train().",
-                stacklevel=2,
-            )
-
-    def is_first_other_size(self, member: Parametrization) -> bool:
-        is_first = member not in registry.told_of_size
-        registry.told_of_size.add(member)
-        return is_first
 
     def raw_written(self, plist: ParametrizationList) -> None:
         registration.refit_users(plist)

@@ -98,8 +98,6 @@ class Registry:
         self.owners = weakref.WeakValueDictionary[int, nn.Module]()
         """By a parameter's id: the one module that has held it. torch cannot swap a weak tensor."""
         self.step_watchers = weakref.WeakSet[StepWatcher]()
-        self.told_unbound = weakref.WeakSet[nn.Module]()
-        self.told_of_size = weakref.WeakSet[nn.Module]()
         self._installed: set[object] = set()
 
     def install(self, hooks: Callable[[], None]) -> None:
