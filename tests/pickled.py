@@ -68,10 +68,16 @@ def write_defaults(folder):
     torch.save((*stored, now, drift(average, range(1100, 1200))), folder / "defaults.pt")
 
 
+def write_meta(folder):
+    layer = normparam.spectral_norm(nn.Linear(3, 3, device="meta"), target="current")
+    torch.save(layer, folder / "meta.pt")
+
+
 def write(folder):
     folder.mkdir(parents=True)
     torch.save(public_callables(), folder / "names.pt")
     write_defaults(folder)
+    write_meta(folder)
     model, x = net(), torch.ones(2, 10)
     model.norm = functools.partial(normparam.spectral_norm, n_power_iterations=2)
     report = normparam.audit(nn.Sequential(net(), faulty()), x)

@@ -192,3 +192,11 @@ def test_a_released_trainer_checkpoint_resumes(tmp_path, path, save):
     assert resumed.average.num_updates_tracked == 4
     for read in (lambda average: fold(average.module), lambda average: average.averaged_model):
         torch.testing.assert_close(*(read(each.average).state_dict() for each in (resumed, whole)))
+
+
+@pytest.mark.parametrize("path", **pickled.releases_with("meta.pt"))
+def test_a_layer_that_was_pickled_without_values_takes_its_target_later(path):
+    layer, weight = torch.load(path, weights_only=False), torch.randn(3, 3)
+    assert link(layer).stage == "empty"
+    layer.load_state_dict({"weight": weight, "bias": weight[0]}, assign=True)
+    torch.testing.assert_close(layer.weight, weight)

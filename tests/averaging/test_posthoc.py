@@ -171,13 +171,15 @@ def test_a_width_that_the_snapshots_cannot_give_is_refused_with_the_error_of_the
         posthoc.reconstruct(tmp_path, 0.01)
 
 
-def test_a_variance_that_has_fallen_is_not_overshot(tmp_path):
-    model = torch.nn.BatchNorm1d(1)
-    average = ModelAverage(model, WIDTHS, 0)
-    for step in range(1, 101):
-        model.running_var.fill_(1e4 if step < 50 else 1)
+def test_a_variance_that_negative_shares_overshoot_is_the_last_snapshots(tmp_path):
+    layer = torch.nn.BatchNorm1d(1)
+    layer.register_buffer("twin", torch.ones(1))
+    average = ModelAverage(layer, WIDTHS, 0)
+    for step in range(1, 201):
+        for buffer in (layer.running_var, layer.twin):
+            buffer.fill_(1e4 if step < 140 else 1e-3)
         average.update_average()
-        if step % 50 == 0:
+        if step % 20 == 0:
             posthoc.save_snapshot(average, tmp_path)
-    for width in (0.04, 0.06):  # one has a negative share for the wider average
-        assert 0.9 < posthoc.reconstruct(tmp_path, width)["running_var"] < 10
+    state = posthoc.reconstruct(tmp_path, 0.04)
+    assert state["twin"] < 0 < state["running_var"]

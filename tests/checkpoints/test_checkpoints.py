@@ -361,3 +361,9 @@ def test_a_half_precision_dict_and_complex_weights():
         parametrizations.spectral_norm(theirs).load_state_dict(to_torch_layout(ours.state_dict()))
         torch.testing.assert_close(theirs.eval().weight, ours.weight)
         torch.testing.assert_close(fold_state_dict(theirs.state_dict())["weight"], ours.weight)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (2,), (4, 2), (1, 1, 1)])
+def test_a_tensor_that_has_no_gains_shape_is_no_weight_norm(shape):
+    assert detect({"weight_v": torch.ones(4, 5), "weight_g": torch.ones(4, 1)}) != []
+    assert detect({"weight_v": torch.ones(4, 5), "weight_g": torch.ones(shape)}) == []

@@ -25,6 +25,7 @@ from transformers import (
 
 from normparam import SN, ModelAverage, ScaledLR
 from normparam.checkpoints import blending, files, writing
+from normparam.checkpoints.files import atomic_folder
 
 pytestmark = pytest.mark.usefixtures("scratch")
 STEPS = (50, 100, 900, 1000)
@@ -298,3 +299,19 @@ class TestDistributedCheckpoints:
         dcp.save(average.state_dict(), checkpoint_id="in")
         run("fold", "in", "out.pt", "--key", "averages.0", "--trust-dcp")
         assert_same(written(), average.averaged_state_dict())
+
+
+def test_an_interrupted_replacement_puts_the_old_folder_back(tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "kept").touch()
+    rename = Path.rename
+
+    def interrupted(source, target):
+        if source.name == "new":
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "out"):
+        pass
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "kept"]

@@ -258,7 +258,7 @@ def in_transformers(device, folder):
             trainer = trainer_for(folder, Normalized(), callback, optim="sgd")
             trainer.accelerator.device_placement = False
             trainer.train(path)
-            score = trainer.evaluate()["eval_average_loss"]
+    score = trainer.state.log_history[-2]["eval_average_loss"]
     assert next(trainer.model.parameters()).device == device
     return score, snapshot(fold(trainer.model))
 

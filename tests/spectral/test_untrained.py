@@ -123,12 +123,14 @@ def test_after_a_jump_the_norm_returns_to_its_target(flat, jump, way):
     assert worst(target.eval() if "eval" in way else target) < 1.001
 
 
-def test_the_steps_after_a_jump_end(flat):
-    source, target = mlp(150), mlp(150, seed=1)
-    source.load_state_dict(flat)
-    hard_copy(target, source)
+def test_advance_goes_on_stepping_after_a_jump_until_it_has_caught_up():
+    target = mlp(300)
+    raw(target[2]).data.normal_()
+    advance(target)
+    assert stored_worst(target) > 1.01
     for _ in range(100):
         advance(target)
+    assert stored_worst(target) < 1.001
     before = snapshot(target)
     advance(target)
     assert_same(snapshot(target), before)
@@ -400,3 +402,24 @@ def test_a_copy_into_a_trained_model_is_seen_by_its_version(flat):
         for own, theirs in pairs(model, source):
             own.copy_(theirs)
     assert applied_worst(model) < 1.02
+
+
+def test_an_average_that_is_exported_and_taken_back():
+    model = mlp(100)
+    ema = ExponentialMovingAverage(model.parameters(), 0.995, use_num_updates=False)
+    train(model, 150, after=ema.update)
+    with ema.average_parameters():
+        torch.export.export(model, (batch(0)[0],))
+    assert applied_worst(model) < 1.001
+
+
+def test_the_state_advances_between_the_calls_of_a_closure():
+    class Twice(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            raw(model[2]).data.normal_()
+            return closure()
+
+    model = mlp(40)  # so narrow that one step is exact
+    train(model, 1)
+    assert Twice(model.parameters(), 0.1).step(lambda: applied_worst(model)) < 1.001
