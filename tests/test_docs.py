@@ -69,9 +69,17 @@ def test_a_pages_code_and_commands(page, tmp_path, monkeypatch):
             assert result.exit_code == 0, result.output
 
 
-@pytest.mark.parametrize(
-    "code", blocks(RECIPES, "python"), ids=re.findall("^## (.*)", RECIPES.read_text(), re.M)
-)
+def recipes(with_peers):
+    parts = RECIPES.read_text().split("\n## ")[1:]
+    return [
+        pytest.param(code, id=part.partition("\n")[0])
+        for part, code in zip(parts, blocks(RECIPES, "python"), strict=True)
+        if with_peers == bool(re.search("This needs (diffusers|trl|jsonargparse|opacus)", part))
+    ]
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize("code", recipes(with_peers=False))
 def test_a_recipe(code, monkeypatch):
     for setting in re.findall(r"_dynamo\.config\.(\w+)", code):
         if not hasattr(torch._dynamo.config, setting):

@@ -30,7 +30,7 @@ from trainer_runs import (
 )
 from transformers import Trainer, TrainerCallback
 
-from normparam import NormparamWarning, fold, schedules
+from normparam import NormparamWarning, apply_spectral_norm, fold, schedules
 from normparam.checkpoints import average
 from normparam.transformers import ModelAverageCallback
 
@@ -482,3 +482,26 @@ def test_a_released_pickle_of_the_callback_keeps_its_settings(tmp_path, file, ev
     trainer.train()
     expected = loss_of(gpt(), path.ema(0.7, (1, 2)) if evaluates else path.steps[2])
     assert [*scores(trainer), loss_of(trainer.model)] == pytest.approx([expected] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("exclude", [None, "lm_head", "*embed_tokens"])
+def test_a_normalized_tied_llama_is_saved_and_resumed(tmp_path, exclude):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    runs = []
+    for folder in (None, str(tmp_path / "checkpoint-2")):
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(
+            LlamaConfig(
+                vocab_size=20,
+                hidden_size=8,
+                intermediate_size=8,
+                num_hidden_layers=1,
+                num_attention_heads=2,
+                tie_word_embeddings=True,
+            )
+        )
+        apply_spectral_norm(model, exclude=exclude, target="current", learnable=True)
+        trainer_for(tmp_path, model, max_steps=4).train(folder)
+        runs.append(model.state_dict())
+    assert_same(*runs)

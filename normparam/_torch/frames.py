@@ -152,6 +152,11 @@ def pretrained_call() -> Pretrained | None:
     return None
 
 
+def is_saving_pretrained() -> bool:
+    """Whether transformers' `save_pretrained` is running."""
+    return any(_calls("transformers.modeling_utils", "save_pretrained"))
+
+
 def trainer_call() -> tuple[Any, str | None] | None:
     """The Trainer of transformers that is training, and the folder that it resumes from."""
     for frame in _calls("transformers.trainer", "train", "_inner_training_loop"):

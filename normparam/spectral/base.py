@@ -15,6 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from normparam import migrate
 from normparam._checks import check_flag, check_positive
+from normparam._torch.frames import is_saving_pretrained
 from normparam._torch.layer_class import is_generated
 from normparam._torch.lists import lists_of, members_of, originals_of
 from normparam._torch.modules import TRANSPOSED, Load, buffers_of, parameters_of
@@ -277,6 +278,14 @@ class Parametrization(OwnMember):
     def get_extra_state(self) -> Tensor:
         place = self.place()
         return native.encode(native.Settings(len(place[0]) if place else 1, self.stored_action()))
+
+    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
+        """transformers refuses a tie under a name that it does not know, so it is given a copy."""
+        key = prefix[:-1].rpartition(".")[0] + ".original"
+        if key in state and not is_sharded(state[key]) and is_saving_pretrained():
+            others = (t for k, t in state.items() if k != key and type(t) is Tensor)
+            if state[key].data_ptr() in map(Tensor.data_ptr, others):
+                state[key] = state[key].clone()
 
     def set_extra_state(self, state: Any) -> None:
         """Keep the settings for `finish_load` to check. They are never adopted."""

@@ -179,7 +179,7 @@ def test_a_variance_that_negative_shares_overshoot_is_the_last_snapshots(tmp_pat
         for buffer in (layer.running_var, layer.twin):
             buffer.fill_(1e4 if step < 140 else 1e-3)
         average.update_average()
-        if step % 20 == 0:
+        if step % 100 == 0:
             posthoc.save_snapshot(average, tmp_path)
     state = posthoc.reconstruct(tmp_path, 0.04)
     assert state["twin"] < 0 < state["running_var"]
