@@ -30,7 +30,7 @@ SECTIONS = {
         *(overhead.cached, overhead.compiled, accuracy.matched),
         *(overhead.registration, overhead.memory, overhead.scaling, overhead.beside),
         *(accuracy.accuracy, accuracy.demo_accuracy, accuracy.flat_spectrum, accuracy.post_hoc),
-        *(uses.ode, uses.critic, uses.monitor),
+        *(accuracy.orthogonal_start, uses.ode, uses.critic, uses.monitor),
         *(averaging.averaging, averaging.averaging_scaling, adapters.adapters),
         *(certified.certified, networks.certifying, networks.depth),
         *(files.files, situations.situations),

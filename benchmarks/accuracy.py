@@ -152,6 +152,26 @@ def flat_spectrum(setup: Setup) -> str:
     return table("The hard case: a flat spectrum", ["", "Median excess", "Peak"], rows)
 
 
+def orthogonal_start(setup: Setup) -> str:
+    """Every singular value starts at the top, and Adam's first steps are its largest."""
+    width, rows = setup.pick(400, 8), []
+    for label, wrap in (("torch", parametrizations.spectral_norm), ("ours", spectral_norm)):
+        torch.manual_seed(0)
+        layers = [nn.Linear(width, width) for _ in range(3)]
+        for layer in layers:
+            nn.init.orthogonal_(layer.weight)
+        model = nn.Sequential(*(part for layer in layers for part in (wrap(layer), nn.ReLU())))
+        optimizer, found = torch.optim.Adam(model.parameters()), []
+        for _ in range(setup.pick(100, 2)):
+            x = torch.randn(64, width)
+            optimizer.zero_grad()
+            (model(x) - x.roll(1, 1).abs()).square().mean().backward()
+            optimizer.step()
+            found.append(_worst_excess(model))
+        rows.append([label, f"{statistics.median(found):+.1e}", f"{max(found):+.1e}"])
+    return table("An orthogonal start", ["", "Median excess", "Peak"], rows)
+
+
 def _iterating(function: Wrap, count: int) -> Wrap:
     return functools.partial(function, n_power_iterations=count)
 

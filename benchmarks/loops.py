@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from normparam import fold
+from normparam.weights.computed import computed_in
 
 Loss = Callable[[], Tensor]
 
@@ -66,6 +66,7 @@ def peak_norm(
     normalize(model)
     peak = 0.0
     for _ in loop(model, lambda: (model(x) - y).square().mean()):
-        for layer in fold(model)[::2]:
-            peak = max(peak, torch.linalg.svdvals(layer.weight.detach().double())[0].item())
+        for layer in model[::2]:  # with the state as it stands, which `fold` would refresh
+            weight = computed_in(layer)["weight"].compute().detach()
+            peak = max(peak, torch.linalg.svdvals(weight.double())[0].item())
     return peak

@@ -20,7 +20,7 @@ from normparam.weights.copying import fold
 _connect()
 _restore_names()
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "SN",
