@@ -163,9 +163,10 @@ def test_a_monitor_and_its_state(path):
 
 
 @pytest.mark.parametrize("path", **pickled.releases_with("defaults.pt"))
-def test_an_average_at_the_earlier_defaults_resumes(path):
+def test_an_average_at_its_releases_defaults_resumes(path):
     unpickled, state, now, later = torch.load(path, weights_only=False)
-    same, default = (ModelAverage(nn.Linear(1, 1, bias=False), beta) for beta in (0.9999, None))
+    betas = 0.9999 if path.parent.name < "0.4" else None, None
+    same, default = (ModelAverage(nn.Linear(1, 1, bias=False), beta) for beta in betas)
     for average in (same, default):
         average.load_state_dict(state)
     for average in (unpickled, same):
