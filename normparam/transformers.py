@@ -103,6 +103,20 @@ def _scored_average(metric: str, history: list[Mapping[str, Any]]) -> int | None
     return None
 
 
+def _check_ties(average: ModelAverage) -> None:
+    """One raw weight cannot hold two layers' averages, which the first checkpoint would show."""
+    tracker, users = tracker_of(average), collections.defaultdict(list)
+    for each in tracker.stored if tracker.options.folded else ():
+        users[id(each.identity)].append(each)
+    for own in users.values():
+        norms = [each.norm() for each in own]
+        if own[1:] and any(norms) and not all(norm and not norm.learnable for norm in norms):
+            raise ValueError(
+                f"{own[0].name} and {own[1].name} are tied, and are normalized differently, so "
+                "their averages could not be saved. Exclude both from apply_spectral_norm."
+            )
+
+
 def _check_generates_here(args: Any) -> None:
     if getattr(args, "use_vllm", False):
         raise ValueError(
@@ -252,6 +266,7 @@ class ModelAverageCallback(TrainerCallback):  # type: ignore[misc]
             core.arguments["exclude"] = _fixed_in(model, optimizer)
         load_live(model, stored.live)
         core.average, core.loaded = None, stored.average
+        _check_ties(core.ready(model))
         core.attach(model, optimizer)
         # Loggers come first by default, and would miss our metrics and the final weights.
         trainer.callback_handler.callbacks = [self, *others]

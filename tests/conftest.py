@@ -21,8 +21,10 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _isolated():
     torch.manual_seed(0)
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set
 
 
 def pytest_runtest_setup(item):

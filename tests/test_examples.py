@@ -97,7 +97,7 @@ def test_our_column_of_the_situations_table(name):
 @pytest.mark.slow
 def test_the_benchmarks_run(tmp_path, capsys):
     bench(["--quick", "--out", str(tmp_path)])
-    assert capsys.readouterr().out.count("###") == 30
+    assert capsys.readouterr().out.count("###") == 31
     assert (tmp_path / "accuracy.png").exists()
 
 

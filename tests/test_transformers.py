@@ -505,3 +505,12 @@ def test_a_normalized_tied_llama_is_saved_and_resumed(tmp_path, exclude):
         trainer_for(tmp_path, model, max_steps=4).train(folder)
         runs.append(model.state_dict())
     assert_same(*runs)
+
+
+@pytest.mark.parametrize("exclude", [None, "lm_head"])
+def test_a_tie_whose_averages_would_differ_is_refused_at_the_start(tmp_path, exclude):
+    apply_spectral_norm(model := gpt(), exclude=exclude, target="current", learnable=True)
+    trainer = trainer_for(tmp_path, model, ModelAverageCallback())
+    with pytest.raises(ValueError, match=r"wte\.weight and lm_head\.weight are tied.*Exclude both"):
+        trainer.train()
+    assert trainer.state.global_step == 0

@@ -1,6 +1,7 @@
 """A whole run of transformers' Trainer with the callback, beside the same run without it."""
 
 import functools
+import io
 import json
 import os
 import re
@@ -205,6 +206,8 @@ def outcome(folder, run, mode):
 
 
 def readable(name, data):
+    if name.endswith("training_args.bin"):  # transformers 4 puts the time in `logging_dir`
+        return torch.load(io.BytesIO(data), weights_only=False).to_dict() | {"logging_dir": None}
     if not name.endswith("trainer_state.json"):
         return data
     state = json.loads(data)

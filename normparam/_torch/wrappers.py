@@ -25,7 +25,7 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 def wrapped_name(module: nn.Module) -> str | None:
     """The name of the child that `module` only wraps, if it is such a wrapper."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
     if _is_a(module, "torch._dynamo.eval_frame", "OptimizedModule"):
         return COMPILED_PREFIX

@@ -94,7 +94,7 @@ class ModelAverage(HookedModule):
         )
         self.module = module
         self.training = module.training
-        self._start(Tracker(module, options.checked(module)))
+        self._start(Tracker(module, options.checked()))
 
     def _start(self, tracker: Tracker) -> None:
         self._tracker, self._copies = tracker, Copies(tracker)

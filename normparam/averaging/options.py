@@ -24,24 +24,23 @@ _DEFAULT = schedules.power_function(0.05)
 _WAIT = 1000  # a fixed beta is slow to forget a random start
 
 
-def _schedules(beta: Beta | None, model: nn.Module, capturable: bool) -> list[Schedule]:
+def _schedules(beta: Beta | None, capturable: bool) -> list[Schedule]:
     given = list(beta) if isinstance(beta, list | tuple) else [_DEFAULT if beta is None else beta]
     if not given:
         raise ValueError("beta is an empty list. Pass at least one number or schedule.")
-    what = f"beta for the average of {type(model).__name__}"
-    found = [each if callable(each) else Constant(check_beta(each, what)) for each in given]
+    found = [each if callable(each) else Constant(check_beta(each)) for each in given]
     for schedule in found:
         if inspect.getmodule(schedule) is schedules and inspect.isfunction(schedule):
             needs = inspect.signature(schedule).parameters.values()
             call = ", ".join(each.name for each in needs if each.default is each.empty)
             raise ValueError(
-                f"{what} is the function schedules.{schedule.__name__}, which makes a schedule. "
+                f"beta is the function schedules.{schedule.__name__}, which makes a schedule. "
                 f"Call it: beta=schedules.{schedule.__name__}({call})."
             )
-        check_beta(schedule(1), what)
+        check_beta(schedule(1))
         if capturable and type(schedule) not in BUILT_IN:
             raise ValueError(
-                f"{what} is a Python function, which a CUDA graph cannot replay. With "
+                "beta is a Python function, which a CUDA graph cannot replay. With "
                 "capturable=True, pass a number or one of normparam.schedules."
             )
     return found
@@ -66,7 +65,7 @@ class Options(NamedTuple):
         """For how many updates a new average only copies the live model."""
         return _WAIT if self.start_iteration is None else self.start_iteration
 
-    def checked(self, model: nn.Module) -> Options:
+    def checked(self) -> Options:
         """The same in plain form, or an error that needs no look at the model's tensors."""
         start = self.start_iteration
         if start is not None:
@@ -85,7 +84,7 @@ class Options(NamedTuple):
                     "name patterns to those."
                 )
         return self._replace(
-            schedules=_schedules(self.schedules, model, self.capturable),
+            schedules=_schedules(self.schedules, self.capturable),
             start_iteration=start,
             folded=bool(self.folded),
             every=check_count("every", self.every),

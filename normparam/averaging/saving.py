@@ -144,8 +144,8 @@ def load_average(
 ) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(
-            f"Expected a state dict, not a {type(state).__name__}. Pass torch.load(path), or "
-            ".state_dict()."
+            f"Expected a state dict, not a {type(state).__name__}. Pass a model's or an "
+            "averager's .state_dict(), or what torch.load gives for a file of one."
         )
     tracker.require_current()
     given, count = _unpacked(tracker, state)

@@ -118,7 +118,7 @@ class Tracker:
     def change(self, model: nn.Module | None = None, **settings: Any) -> None:
         """Follow another model object, or take new settings from the next update on."""
         self._require_uncaptured("a new setting")
-        options = self.options._replace(**settings).checked(self.model)
+        options = self.options._replace(**settings).checked()
         if len(options.schedules) != self.count:
             raise ValueError(f"There are {self.count} averages. Give beta one value for each.")
         clock, self.options = self.clock, options
@@ -186,8 +186,8 @@ class Tracker:
         self._rewatch()
         if added and self.started and not anew:
             notify(
-                f"The model has gained {added[0]} (one of {len(added)}), whose "
-                "average starts now. Call restart() to start all of them together.",
+                f"The model has gained {added[0]} (one of {len(added)}), which is averaged as if "
+                "it had had its present value all along. To forget the past, call restart().",
             )
 
     def _restack(self) -> None:

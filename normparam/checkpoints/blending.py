@@ -13,7 +13,7 @@ from normparam.checkpoints.finding import State, units
 from normparam.checkpoints.inputs import Input
 from normparam.checkpoints.report import Report, Watcher, leave_out
 from normparam.weights.converting import Dims, dim_for, folded_items
-from normparam.weights.layouts import detect, read, restated
+from normparam.weights.layouts import NATIVE, detect, read, restated
 from normparam.weights.mean import ModelMean, masks_in, role_of
 
 _HASHES = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
@@ -136,8 +136,11 @@ class Blend:
             mean.update(folded_items(self._read(self._newest, list(self._kept)), None, dims))
         return mean | self.adapters.tensors
 
-    def in_layout(self, names: Sequence[str]) -> State:
-        """Part of the mean, without the adapters, under the first source's keys."""
+    def in_layout(self, names: Sequence[str], folds_ours: bool = False) -> State:
+        """Part of the mean, without the adapters, under the first source's keys.
+
+        Only our own norms can be folded: another may be part of an architecture, as in wav2vec2.
+        """
         dims, own = self._context.dims, self._units[0]
         kept = self._read(0, [name for name in names if name in self._kept])
         names = [name for name in names if name not in self._kept]
@@ -155,6 +158,9 @@ class Blend:
         mean = self._mean(names, applied).result(wide={entry.name for entry in entries})
         state = self.first.read(k for e in entries for k in e.keys.values()) if entries else {}
         for entry in entries:
+            if folds_ours and entry.layout == NATIVE.name:
+                mean[entry.name] = mean[entry.name].to(state[entry.keys["original"]])
+                continue
             new = restated(entry, state, mean.pop(entry.name), dim_for(entry.name, None, dims))
             if new is None:
                 cause = f"{entry.name} cannot hold the mean in its layout ({entry.layout}). "

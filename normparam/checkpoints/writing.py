@@ -103,7 +103,7 @@ class Shards:
     """The files in which one model of a folder is written, with one of them in memory at a time."""
 
     def __init__(self, blend: Blend, place: Weights, keeps_keys: bool) -> None:
-        self._keys = blend.first.keys if keeps_keys else {}
+        self._keys, self._folds = blend.first.keys if keeps_keys else {}, not keeps_keys
         self._blend, self._sizes, first = blend, blend.sizes(), blend.first
         # accelerate and peft read one file only. transformers and diffusers follow an index.
         splits = place.stem in _SPLITTABLE and (
@@ -130,7 +130,7 @@ class Shards:
         for file, names in self._shards.items():
             state, waiting = dict(waiting), {}
             for batch in _split({name: self._sizes[name] for name in names}, _BATCH):
-                state |= blend.in_layout(batch)
+                state |= blend.in_layout(batch, self._folds)
             state = {self._keys.get(name, name): value for name, value in state.items()}
             files.save(state, root / file, header)
             weight_map |= dict.fromkeys(state, file.name)

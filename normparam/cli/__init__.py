@@ -14,5 +14,5 @@ def main() -> None:
             sys.exit(f"The normparam command needs {package}. Install normparam[cli].")
     from normparam.cli.commands import command
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch files are removed
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to clean up
     command(prog_name="normparam")

@@ -90,7 +90,7 @@ class AuditReport:
 def _norms(model: nn.Module) -> Iterator[tuple[NormedLayer, bool]]:
     """Each normalized tensor or chunk, and whether the norm is ours."""
     for path, layer, name, steps, at, spec, targets in normalized_in(model):
-        plist, dim = lists_of(layer).get(name), spec.single.dim
+        plist, dim = lists_of(layer).get(name), spec.single().dim
         with up_to_date([plist] if plist else []):
             weight = computed_in(layer)[name].read() if plist is None else evaluate(plist, at + 1)
         for index, (block, target) in enumerate(zip(spec.blocks(weight), targets, strict=True)):

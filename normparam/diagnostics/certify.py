@@ -121,7 +121,7 @@ def _fit(
     block: Tensor, found: Normalized, uses: list[Geometry | None], target: float, label: str
 ) -> None:
     """Rescale `block` in place, until it is proved to be under `target` as it is stored."""
-    dim = found.spec.single.dim
+    dim = found.spec.single().dim
 
     def proved() -> float:
         return max(proved_norm(block, dim, use, patient=True) for use in uses)

@@ -63,7 +63,7 @@ class Job(NamedTuple):
         """A job for each block."""
         if self.spec.chunks == 1:
             return [self]
-        spec, operators = self.spec.single, self.operators
+        spec, operators = self.spec.single(), self.operators
         blocks = [self.weight] * len(operators) or self.spec.blocks(self.weight)
         return [
             Job(

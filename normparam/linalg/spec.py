@@ -58,9 +58,8 @@ class NormSpec(NamedTuple):
     slack: float | None = None
     """How loose a convolution's certificate may be."""
 
-    @property
     def single(self) -> NormSpec:
-        """The spec of one of the `blocks`."""
+        """The spec of one of the `blocks`. torch 2.9 could not compile a property here."""
         return self._replace(dim=0 if self.stacked else self.dim, chunks=1, stacked=False)
 
     def blocks(self, weight: Tensor) -> Sequence[Tensor]:
@@ -93,7 +92,7 @@ class NormSpec(NamedTuple):
             del shape[self.dim]
         else:
             shape[self.dim] //= self.chunks
-        return min(sides(shape, self.single.dim))
+        return min(sides(shape, self.single().dim))
 
     def fits(self, weight: Tensor, vectors: Tensor) -> bool:
         """Whether `weight` still has a shape that these vectors can be stepped on."""
@@ -115,7 +114,7 @@ class NormSpec(NamedTuple):
         return State.joined([blank] * self.chunks)
 
     def operators(self, weight: Tensor) -> list[Operator]:
-        return [self.single.operator(block) for block in self.blocks(weight)]
+        return [self.single().operator(block) for block in self.blocks(weight)]
 
     def converged(
         self, weight: Tensor, block_size: int, operators: Sequence[Operator] = ()

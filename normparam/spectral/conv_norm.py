@@ -10,14 +10,12 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from normparam._checks import check_count, check_positive, notify
+from normparam._checks import check_count, check_positive
 from normparam._torch.layer_class import base_class
 from normparam._torch.modules import PADDING_LIST, has_stock_conv_forward
-from normparam._torch.runtime import when_traced
 from normparam.linalg.constants import release_constants
 from normparam.linalg.conv import Axis, Geometry, covers, frequency_grid, per_axis, smallest_input
 from normparam.linalg.spec import NormSpec
-from normparam.spectral.base import Parametrization
 from normparam.spectral.norm import FIXED, Method, Norm
 
 ATTRIBUTES = ("stride", "dilation", "padding", "output_padding", "groups", "padding_mode")
@@ -53,34 +51,33 @@ def check_unchanged(layer: Any, known: Geometry) -> None:
         )
 
 
-def _operators(layer: Any) -> list[tuple[Parametrization, NormSpec, Geometry]]:
-    members = [m for m in layer.parametrizations["weight"] if isinstance(m, Parametrization)]
-    pairs = [(member, member.stored_action()) for member in members]
-    return [(m, s, s.conv) for m, s in pairs if isinstance(s, NormSpec) and s.conv is not None]
+def _operators(layer: Any) -> list[tuple[NormSpec, Geometry]]:
+    specs = [member.spec for member in layer.parametrizations["weight"] if isinstance(member, Norm)]
+    return [(spec, spec.conv) for spec in specs if spec.conv is not None]
 
 
-@when_traced  # so that compiled code warns once, and has no break
-def _notify_other_size(label: str, sizes: tuple[int, ...]) -> None:
-    notify(
-        f"{label} is normalized for input_size={sizes}, and now runs on another size, where its "
-        'norm differs. For a bound at every size, use ConvSpectralNorm(method="certified").',
-    )
+def _largest_output(axis: Axis) -> int:
+    """Of a transposed convolution."""
+    span = (axis.size - 1) * axis.stride + axis.reach
+    return span - axis.before - axis.after + axis.output_padding
 
 
-def check_call(layer: Any, input: Tensor, output_size: object) -> None:
-    """Raise unless a certificate holds for this call. The power method promises none, and warns."""
-    for member, spec, known in _operators(layer):
+def check_call(layer: Any, input: Tensor, output_size: Sequence[int] | None) -> None:
+    """Raise unless the norm holds for this call."""
+    for spec, known in _operators(layer):
         check_unchanged(layer, known)
         sizes, own = input.shape[-len(known.axes) :], tuple(axis.size for axis in known.axes)
-        if covers(known, sizes) and (spec.certified or output_size is None):
-            continue
-        if spec.certified:
+        # A certificate covers any `output_size`, and the power method only its own.
+        is_wider = False
+        if output_size is not None and not spec.certified:
+            pairs = zip(output_size[-len(own) :], known.axes, strict=False)
+            is_wider = any(size > _largest_output(axis) for size, axis in pairs)
+        if is_wider or not covers(known, sizes):
             raise ValueError(
                 f"{base_class(layer).__name__} was normalized for input_size={own}, which says "
-                f"nothing of this input's {tuple(sizes)}. Register ConvSpectralNorm with that "
-                "size, or with none to cover every size."
+                f"nothing of this call on {tuple(sizes)}. Register ConvSpectralNorm with the "
+                "largest size, or certified and with none to cover every size."
             )
-        _notify_other_size(member.label, own)
 
 
 def _check_slack(name: str, slack: float | None) -> float | None:
@@ -103,9 +100,8 @@ class ConvSpectralNorm(Norm):
     map from input to output.
 
     Args:
-        input_size: the input's spatial size, as one number or one per axis. A certified layer then
-            refuses inputs that the result does not hold for, and any other warns once. None
-            covers every size.
+        input_size: the input's spatial size, as one number or one per axis. The layer then
+            refuses inputs that the result does not hold for. None covers every size.
         target: as for `SpectralNorm`, and so are the arguments not listed here.
         method: "certified" never exceeds the target. "power" needs `input_size`, and tracks the
             norm from below.

@@ -91,7 +91,7 @@ class Sharded:
 
 
 def _blocks(spec: NormSpec, weight: Any, mesh_dim: int) -> list[Sharded]:
-    mesh, part, dim = weight.device_mesh, weight.to_local(), spec.single.dim
+    mesh, part, dim = weight.device_mesh, weight.to_local(), spec.single().dim
     peers = mesh.get_group(mesh_dim), mesh.device_type
     start = min(mesh.get_local_rank(mesh_dim) * -(-len(weight) // mesh.size(mesh_dim)), len(weight))
     shape = spec.blocks(torch.empty(weight.shape, device="meta"))[0].shape

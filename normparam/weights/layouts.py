@@ -290,7 +290,7 @@ class Native(Layout):
             return Reading(value)
         numbers = (1 / (gain * on_host(factor))).tolist(), estimates.tolist()
         blocks = [
-            Reading(own, divisor, norm.single.dim, exact, estimate, norm.conv)
+            Reading(own, divisor, norm.single().dim, exact, estimate, norm.conv)
             for own, exact, divisor, estimate in zip(
                 norm.blocks(raw), norm.blocks(value), *numbers, strict=True
             )

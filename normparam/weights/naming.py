@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from normparam._checks import listed
 from normparam._torch import rnn
 from normparam._torch.layer_class import base_class
 from normparam._torch.lists import lists_of
@@ -225,7 +226,10 @@ def choose(model: nn.Module, include: Rules, exclude: Rules, caller: str) -> lis
     for rule in unwanted:
         names = [*layers, *(matrix.path for matrix in found)]
         if isinstance(rule, str) and not any(covers(rule, model, name) for name in names):
-            raise _no_match(caller, f"exclude has {rule!r}", found, model)
+            raise ValueError(
+                f"{caller} was given exclude={rule!r}, which matched no layer. Use names such as "
+                f"{listed((matrix.path for matrix in found), 4)}."
+            )
     chosen = [
         m
         for m in found

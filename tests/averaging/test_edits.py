@@ -85,7 +85,7 @@ EDITS = {
     "one entry": lambda m: m[2].weight.data[77, 33].add_(1),
     "the last entry": lambda m: m[2].weight.data[-1, -1].add_(1),
     "a bias": lambda m: m[2].bias.data[77].add_(1),
-    "numpy": lambda m: m[2].weight.detach().view(torch.int16).numpy().__setitem__((70, 71), 16000),
+    "numpy": lambda m: m[2].weight.detach()[70, 35][None].view(torch.int16).numpy().put(-1, 16000),
     "signs": lambda m: m[2].weight.data.neg_(),
     "rows": swap_rows,
     "new memory": lambda m: setattr(m[2].weight, "data", m[2].weight * 2),

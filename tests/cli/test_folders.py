@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from normparam import SN, ModelAverage, ScaledLR
+from normparam import SN, ModelAverage, ScaledLR, apply_spectral_norm
 from normparam.checkpoints import blending, files, writing
 from normparam.checkpoints.files import atomic_folder
 
@@ -315,3 +315,14 @@ def test_an_interrupted_replacement_puts_the_old_folder_back(tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "out"):
         pass
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "kept"]
+
+
+def test_a_normalized_folder_opens_as_a_plain_model_without_its_container():
+    models = [gpt(seed).eval() for seed in (1, 2)]
+    for step, model in enumerate(models):
+        apply_spectral_norm(model, exclude=["lm_head", "*.wte"], target="current")
+        model.save_pretrained(f"run/checkpoint-{step}")
+    run("average", "run", "--no-keep-container", "-o", "out")
+    first, second = (gpt(seed).state_dict() for seed in (1, 2))
+    expected = {key: (first[key] + second[key]) / 2 for key in first}
+    torch.testing.assert_close(GPT2LMHeadModel.from_pretrained("out").state_dict(), expected)

@@ -1,6 +1,7 @@
 """Which checkpoints are taken, in what order, and what may be replaced."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -315,5 +316,5 @@ sys.argv[1:] = "average run -o cut".split()
 from normparam.cli import main
 main()
 """
-    assert b"Aborted" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 128 + signal.SIGTERM
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "whole"]

@@ -13,7 +13,7 @@ from oracles import assert_same, link, normed, operator_norm, raw, sigma, snapsh
 from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from normparam import ConvSpectralNorm, NormparamWarning, advance, certify, fold
+from normparam import ConvSpectralNorm, advance, certify, fold
 from normparam.checkpoints import fold_state_dict
 from normparam.linalg import conv_bound
 from normparam.linalg.certified import exceeds
@@ -256,8 +256,10 @@ def test_a_larger_declared_size_covers_a_zero_padded_smaller_one(case, extra):
 def test_output_size_is_covered_by_the_certificate_alone():
     x = torch.ones(1, 1, 4)
     assert conv_normed(nn.ConvTranspose1d(1, 1, 3, 2), 4)(x, [10]).shape == (1, 1, 10)
-    with pytest.warns(NormparamWarning, match="another size"):
-        conv_normed(nn.ConvTranspose1d(1, 1, 3, 2), 4, method="power")(x, output_size=[10])
+    power = conv_normed(nn.ConvTranspose1d(1, 1, 3, 2), 4, method="power")
+    assert power(x, output_size=[9]).shape == (1, 1, 9)
+    with pytest.raises(ValueError, match="says nothing of this call"):
+        power(x, output_size=[10])
 
 
 class Upsampling(nn.Conv1d):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 from unittest import mock
 
 import pytest
@@ -171,18 +170,14 @@ def test_annealing_a_target_does_not_recompile():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_power_convolution_runs_on_other_sizes_with_one_warning(compiled):
+def test_a_power_convolution_runs_on_smaller_inputs_and_refuses_larger_ones(compiled):
     torch.compiler.reset()
-    conv, x = nn.Conv2d(2, 3, 3), torch.randn(1, 2, 12, 12)
-    nn.utils.parametrize.register_parametrization(
-        conv, "weight", ConvSpectralNorm(8, method="power")
-    )
-    run = torch.compile(conv, fullgraph=True, backend="eager") if compiled else conv
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        outputs = [run(x) for _ in range(3)]
-    assert sum("input_size" in str(each.message) for each in caught) == 1
-    torch.testing.assert_close(outputs[-1], nn.functional.conv2d(x, conv.weight, conv.bias))
+    conv, x = nn.Conv2d(2, 3, 3), torch.randn(1, 2, 6, 6)
+    register_parametrization(conv, "weight", ConvSpectralNorm(8, method="power"))
+    run = torch.compile(conv, backend="eager") if compiled else conv
+    torch.testing.assert_close(run(x), nn.functional.conv2d(x, conv.weight, conv.bias))
+    with pytest.raises(ValueError, match=r"input_size=\(8, 8\).*largest size"):
+        run(torch.randn(1, 2, 12, 12))
 
 
 def test_a_tensor_that_is_given_to_two_targets_is_copied():

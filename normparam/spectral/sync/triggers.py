@@ -260,9 +260,10 @@ Call = Callable[[Tensor | None], None]
 
 
 def innermost(optimizer: Any) -> Optimizer:
-    """The torch optimizer inside accelerate's or Lightning's wrapper."""
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = optimizer.optimizer
+    """The torch optimizer inside accelerate's, Lightning's or Opacus' wrapper."""
+    for name in ("optimizer", "original_optimizer"):
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            return innermost(inner)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer, not a {type(optimizer).__name__}. Pass yours.")
     return optimizer
