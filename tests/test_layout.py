@@ -129,3 +129,9 @@ def test_only_a_norm_writes_its_state():
 def test_global_hooks_are_installed_from_sync_alone():
     hooking = files_with(r"register_(optimizer_step|module_\w+_registration)\w*hook|register_step_")
     assert {name.rpartition(".")[0] for name in hooking} == {"spectral.sync"}
+
+
+def test_no_class_name_is_defined_twice():
+    names = re.findall(r"^class (\w+)", "\n".join(SOURCES.values()), re.M)
+    # The manual gives the two trainers' callbacks one name, each in its own module.
+    assert {name for name in names if names.count(name) > 1} == {"ModelAverageCallback"}

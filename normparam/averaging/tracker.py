@@ -212,7 +212,7 @@ class Tracker:
                 "ModelAverage with capturable=True, or call update_average() after each replay."
             )
         if not options.capturable:
-            self.clock  # noqa: B018 - the last update's verdict
+            self.clock  # noqa: B018 - reads the last update's flags
         due, bad = self._clock.is_due(options), None
         with torch.no_grad():
             if due:
@@ -231,7 +231,7 @@ class Tracker:
         if self._watch is not None:
             self._rewatch()
         if self._clock.is_free_to_read():
-            self.clock  # noqa: B018 - tell of a skipped update now
+            self.clock  # noqa: B018 - warns of a skipped update now
         return due
 
     def _widen(self, thawed: list[bool]) -> None:

@@ -70,8 +70,8 @@ class Events(Protocol):
     def used(self, plist: ParametrizationList) -> contextlib.AbstractContextManager[object]:
         """Inside the block, the layer's forward computes the list's weight."""
 
-    def lend(self, member: Parametrization, undo: Undo, always: bool) -> None:
-        """As `OwnMember.lend_fresh_state`."""
+    def use_fresh_state(self, member: Parametrization, undo: Undo, always: bool) -> None:
+        """As `OwnMember.use_fresh_state`."""
 
     def runs_unseen(self) -> None:
         """Some norm is being compiled, exported or replicated, and will not report its uses."""
@@ -193,8 +193,8 @@ class Parametrization(OwnMember):
         place = self.place()
         return None if place is None or is_flattened(place[0]) else evaluate(*place)
 
-    def lend_fresh_state(self, undo: Undo, always: bool) -> None:
-        self.follower.lend(self, undo, always)
+    def use_fresh_state(self, undo: Undo, always: bool) -> None:
+        self.follower.use_fresh_state(self, undo, always)
 
     def _on_replicate(self) -> None:
         self.follower.runs_unseen()

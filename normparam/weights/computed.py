@@ -38,7 +38,7 @@ class OwnMember(HookedModule):
     def check_layer(self, layer: nn.Module) -> None:
         """Raise if the layer has changed so that the weight is no longer what it promises."""
 
-    def lend_fresh_state(self, undo: Undo, always: bool) -> None:
+    def use_fresh_state(self, undo: Undo, always: bool) -> None:
         """Until `undo`, hold state that fits the weight: if that may have moved, or `always`."""
 
     def refit(self, *, always: bool = False) -> None:
@@ -83,7 +83,7 @@ def up_to_date(plists: Iterable[ParametrizationList], always: bool = False) -> U
     with Undo() as undo:
         for plist in plists:
             for member in ours_in(plist):
-                member.lend_fresh_state(undo, always)
+                member.use_fresh_state(undo, always)
         return undo.transferred()
 
 

@@ -386,10 +386,7 @@ def test_a_new_layer_is_told_and_averaged_from_then_on():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        *[
-            ({"beta": bad}, r"Sequential.*\[0, 1\]")
-            for bad in (-0.1, 1.1, math.nan, "0.9", [0.5, 2])
-        ],
+        *[({"beta": bad}, r"beta is .*\[0, 1\]") for bad in (-0.1, 1.1, math.nan, "0.9", [0.5, 2])],
         ({"beta": []}, "empty"),
         ({"beta": lambda n: 7}, "outside"),
         ({"every": 0}, "every"),

@@ -64,9 +64,9 @@ class Follower:
                     undo = untrained.before_use(record, member, plist)
         return undo or NOTHING
 
-    def lend(self, member: Parametrization, undo: Undo, always: bool) -> None:
+    def use_fresh_state(self, member: Parametrization, undo: Undo, always: bool) -> None:
         if isinstance(member, Norm):
-            untrained.lend(member, undo, always)
+            untrained.use_fresh_state(member, undo, always)
 
     def runs_unseen(self) -> None:
         untrained.on_trace()

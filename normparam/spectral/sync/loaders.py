@@ -101,7 +101,7 @@ def check(module: nn.Module) -> None:
     loaded = {norm: jobs.pop(norm) for norm in list(jobs) if records[norm].is_loaded}
     moved = untrained.catch_up(jobs) | untrained.catch_up(loaded, JUMP["other"], with_pending=False)
     for norm, record in records.items():
-        # An EMA may have been lent to the model, and be taken back before `train()`.
+        # torch_ema may have copied its average in, and restore the weights before `train()`.
         record.moved_in_eval, record.needs_check = norm in moved and not module.training, True
         if (norm in jobs or norm in loaded) and (place := norm.place()):
             untrained.note_own(record, norm, place[0])

@@ -167,7 +167,7 @@ def catch_up(jobs: dict[Any, Job], least: float = STILL, with_pending: bool = Tr
     return set(states)
 
 
-def lend(norm: Norm, undo: Undo, always: bool = False) -> None:
+def use_fresh_state(norm: Norm, undo: Undo, always: bool = False) -> None:
     """Until `undo`, give the norm state that is up to date. A mere read must not change a run."""
     record, place = registry.records.get(norm), norm.place()
     if record is None or place is None or not record.follows or is_flattened(place[0]):
@@ -248,7 +248,7 @@ def before_use(record: NormRecord, norm: Norm, plist: ParametrizationList) -> Un
     elif id(norm.vectors) != record.vectors_id and 0 not in norm.vectors.stride():
         catch_up(unobserved(lambda: jobs_of([norm])))  # the state has come with the weight
     else:
-        lend(norm, undo := Undo())
+        use_fresh_state(norm, undo := Undo())
         return undo
     return None
 
@@ -264,7 +264,7 @@ def on_trace() -> None:
         for norm in catch_up(
             {n: job for n, job in norms.items() if n.auto_advance}, with_pending=False
         ):
-            registry.record_of(norm).needs_check = True  # a lent EMA may be taken back
+            registry.record_of(norm).needs_check = True  # an EMA may be swapped out again
 
 
 def tick() -> None:
